@@ -1,0 +1,35 @@
+"""Fused operators for ONNX Runtime. Imports without PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+# Python started in a checkout finds this source folder first, while the binaries are in the installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+if TYPE_CHECKING:
+    from ortops._library import get_library_path
+    from ortops._session import InferenceSession, register
+
+__all__ = ["InferenceSession", "get_library_path", "register"]
+
+# Loaded on first use, so that asking for the library's path imports neither onnx nor onnxruntime.
+_HOMES = {
+    "get_library_path": "_library",
+    "InferenceSession": "_session",
+    "register": "_session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

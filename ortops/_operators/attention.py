@@ -1,0 +1,176 @@
+"""`Attention` and `AttentionGrad`: signatures and the standard form. docs/onnx.md describes each field."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ortops._operators.signature import ALL_VISIBLE, NO_BIAS, SEED_PLACEHOLDER, Signature, has_dropout, without
+
+if TYPE_CHECKING:
+    from onnx_ir import Value
+
+    from ortops._operators.builder import Builder
+
+# A window side with no limit. Negative sides are meaningful, so -1 cannot serve.
+OPEN = 2**62
+# Each `*_perm` of an input is the `Transpose` that takes it to [B, H, S, D]; `output_perm` leads back from there.
+BHSD = (0, 1, 2, 3)
+BSHD = (0, 2, 1, 3)
+
+
+def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> list[Value]:
+    query, key, value = (g.permute(g.float32(inputs[n]), attributes[f"{n}_perm"]) for n in ("query", "key", "value"))
+    if not _same_heads(inputs, attributes):
+        heads = g.size(query, 1)
+        key_head = g.Div(g.Range(0, heads, 1), g.Div(heads, g.size(key, 1)))
+        key, value = g.Gather(key, key_head, axis=1), g.Gather(value, key_head, axis=1)
+
+    scale = g.choose(
+        attributes["default_scale"],
+        lambda: g.Reciprocal(g.Sqrt(g.float32(g.Max(g.size(query, 3), 1)))),
+        lambda: g.value(attributes["scale"]),
+    )
+    product = g.MatMul(g.Mul(query, scale), g.Transpose(key, perm=(0, 1, 3, 2)))
+    cap = attributes["softcap"]
+    scores = g.choose(cap, lambda: g.Mul(g.Tanh(g.Div(product, cap)), cap), lambda: product)
+    penalty = _penalty(g, inputs, attributes, g.size(query, 2), g.size(key, 2))
+
+    statistics: list[Value] = []
+    if inputs["sinks"] is None and attributes["wanted"] == 1:
+        output, hidden = _softmax_output(g, scores, penalty, value)
+    else:
+        scores = scores if penalty is None else g.Add(scores, penalty)
+        output, hidden, statistics = _output_with_statistics(g, scores, inputs["sinks"], value)
+    if hidden is not None:
+        fill = g.choose(attributes["mean_of_hidden_rows"], lambda: g.ReduceMean(value, [2]), lambda: _zero(g))
+        output = g.Where(hidden, fill, output)
+    output = g.permute(output, attributes["output_perm"])
+    return [g.round_like(output, inputs["query"]), *statistics, output]
+
+
+def _zero(g: Builder) -> Value:
+    return g.constant(np.zeros((1, 1, 1, 1), np.float32))
+
+
+def _same_heads(inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> bool:
+    if inputs["query"].shape is None or inputs["key"].shape is None:
+        return False
+    query, key = (inputs[name].shape[attributes[f"{name}_perm"][1]] for name in ("query", "key"))
+    return isinstance(query, int) and query == key
+
+
+def _penalty(
+    g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, Any], queries: Value, keys: Value
+) -> Value | None:
+    """Everything that is added to the scores, with -inf at hidden places; None if there is nothing."""
+    penalty = None if inputs["bias"] is None else g.float32(inputs["bias"])
+    visible = inputs["mask"]
+    is_banded = attributes["causal"] != 0 or attributes["window_left"] != OPEN or attributes["window_right"] != OPEN
+    if is_banded or inputs["cu_seqlens_q"] is not None or inputs["alibi_slopes"] is not None:
+        column = g.Range(0, keys, 1)
+        position, first, end = _positions(g, inputs, attributes, queries, keys)
+        distance = g.Sub(column, position)
+        right = attributes["window_right"]
+        right = g.choose(attributes["causal"], lambda: g.Where(g.Less(right, 0), right, 0), lambda: g.value(right))
+        in_band = g.And(g.GreaterOrEqual(distance, g.Neg(attributes["window_left"])), g.LessOrEqual(distance, right))
+        allowed = g.And(in_band, g.And(g.GreaterOrEqual(column, first), g.Less(column, end)))
+        visible = allowed if visible is None else g.And(visible, allowed)
+        if inputs["alibi_slopes"] is not None:
+            slopes = g.Unsqueeze(g.Neg(g.float32(inputs["alibi_slopes"])), [-2, -1])
+            alibi = g.Mul(slopes, g.Abs(g.float32(distance)))
+            penalty = alibi if penalty is None else g.Add(penalty, alibi)
+    if visible is None:
+        return penalty
+    return g.Where(visible, 0.0 if penalty is None else penalty, -math.inf)
+
+
+def _positions(
+    g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, Any], queries: Value, keys: Value
+) -> tuple[Value, Value, Value]:
+    """For each query, as a column: where it stands among all keys, and its sequence's range of keys."""
+    row = g.Unsqueeze(g.Range(0, queries, 1), [1])
+    if inputs["cu_seqlens_q"] is None:
+        first_query, end_query, first_key, end_key = g.value(0), queries, g.value(0), keys
+    else:
+        starts = [g.int64(inputs[name]) for name in ("cu_seqlens_q", "cu_seqlens_k")]
+        following = g.ReduceSum(g.int64(g.GreaterOrEqual(row, starts[0])), [1])
+        own = g.Sub(following, 1)
+        # The appended total ends the one sequence that the neutral [0] begins.
+        query_edges, key_edges = (
+            g.Concat(edges, g.Unsqueeze(total, [0]), axis=0)
+            for edges, total in zip(starts, (queries, keys), strict=True)
+        )
+        first_query, end_query = g.Gather(query_edges, own), g.Gather(query_edges, following)
+        first_key, end_key = g.Gather(key_edges, own), g.Gather(key_edges, following)
+    shift = g.choose(
+        attributes["bottom_right"], lambda: g.Sub(end_key, end_query), lambda: g.Sub(first_key, first_query)
+    )
+    return g.Add(row, shift), first_key, end_key
+
+
+def _softmax_output(g: Builder, scores: Value, penalty: Value | None, value: Value) -> tuple[Value, Value | None]:
+    """The `MatMul Add Softmax MatMul` that other engines recognise, and which rows are fully hidden."""
+    if penalty is None:
+        return g.MatMul(g.Softmax(scores, axis=-1), value), None
+    penalty = g.Expand(penalty, [1, 1, 1, 1])
+    hidden = g.Not(g.Greater(g.ReduceSum(g.float32(g.Not(g.Equal(penalty, -math.inf))), [-1]), 0.0))
+    return g.MatMul(g.Softmax(g.Add(scores, g.Where(hidden, 0.0, penalty)), axis=-1), value), hidden
+
+
+def _output_with_statistics(
+    g: Builder, scores: Value, sinks: Value | None, value: Value
+) -> tuple[Value, Value, list[Value]]:
+    sink = g.value(-math.inf) if sinks is None else g.Unsqueeze(g.float32(sinks), [-2, -1])
+    row_max = g.Max(g.ReduceMax(scores, [3]), sink)
+    shift = g.Where(g.Equal(row_max, -math.inf), 0.0, row_max)
+    weights = g.Exp(g.Sub(scores, shift))
+    row_sum = g.Add(g.ReduceSum(weights, [3]), g.Exp(g.Sub(sink, shift)))
+    output = g.Div(g.MatMul(weights, value), row_sum)
+    return output, g.Equal(row_sum, 0.0), [g.Squeeze(row_max, [3]), g.Squeeze(row_sum, [3])]
+
+
+ATTENTION = Signature(
+    "Attention",
+    inputs=("query", "key", "value", "mask", "bias", "alibi_slopes", "sinks", "cu_seqlens_q", "cu_seqlens_k", "seed"),
+    outputs=("output", "row_max", "row_sum", "unrounded"),
+    attributes={
+        "query_perm": BHSD,
+        "key_perm": BHSD,
+        "value_perm": BHSD,
+        "output_perm": BHSD,
+        "scale": 1.0,
+        "default_scale": 1,
+        "softcap": 0.0,
+        "causal": 0,
+        "window_left": OPEN,
+        "window_right": OPEN,
+        "bottom_right": 0,
+        "mean_of_hidden_rows": 0,
+        "dropout_p": 0.0,
+        "offset": 0,
+        "wanted": 0b1,
+    },
+    neutral={
+        "mask": ALL_VISIBLE,
+        "bias": NO_BIAS,
+        "alibi_slopes": np.array([0], np.float32),
+        "sinks": np.array([-np.inf], np.float32),
+        "cu_seqlens_q": np.array([0], np.int64),
+        "cu_seqlens_k": np.array([0], np.int64),
+        "seed": SEED_PLACEHOLDER,
+    },
+    standard=_standard,
+    is_random=has_dropout,
+)
+
+ATTENTION_GRAD = Signature(
+    "AttentionGrad",
+    inputs=("grad", "output", "row_max", "row_sum", *ATTENTION.inputs),
+    outputs=("grad_query", "grad_key", "grad_value", "grad_bias", "grad_sinks"),
+    attributes={**without(ATTENTION.attributes, "mean_of_hidden_rows"), "wanted": 0b111},
+    neutral=ATTENTION.neutral,
+)

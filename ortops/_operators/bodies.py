@@ -1,0 +1,115 @@
+"""Standard ONNX for our nodes: as function bodies that travel with a file, or in place of one node.
+
+A registered kernel wins over a model-local function of the same name, and without the library the function runs.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+from ortops._operators import SIGNATURES
+from ortops._operators.builder import Builder, constant_of
+from ortops._operators.signature import DOMAIN, DOMAIN_VERSION, MIN_OPSET, REVISION, Signature
+
+_FIRST_IR_VERSION_WITH_FUNCTIONS = 8
+
+
+def our_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Every node of our domain, in subgraphs and local functions too."""
+    for graph in (model.graph, *model.functions.values()):
+        yield from (node for node in ir.traversal.RecursiveGraphIterator(graph) if node.domain == DOMAIN)
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    """A node's attributes by name, with the defaults filled in."""
+    given = {name: attribute if attribute.is_ref() else attribute.value for name, attribute in node.attributes.items()}
+    return {**SIGNATURES[node.op_type].attributes, **given}
+
+
+def why_library_is_needed(node: ir.Node) -> str | None:
+    """Why no standard ONNX can stand in for this node, or None if some can."""
+    signature = SIGNATURES.get(node.op_type)
+    if signature is None or node.attributes.get_int("revision", REVISION) > REVISION:
+        return "it was written by a newer ortops; upgrade"
+    if signature.is_random(attributes_of(node)):
+        return "it draws dropout bits"
+    return "it is a backward pass" if signature.standard is None else None
+
+
+def standard_form(node: ir.Node, g: Builder) -> Sequence[ir.Value]:
+    """Write into `g` what `node` computes, leaving out all that the node does not use, and return its outputs."""
+    signature = SIGNATURES[node.op_type]
+    assert signature.standard is not None
+    given = dict(zip(signature.inputs, node.inputs, strict=False))
+    inputs = {name: None if _is_neutral(signature, name, given.get(name)) else given[name] for name in signature.inputs}
+    return signature.standard(g, inputs, attributes_of(node))[: len(node.outputs)]
+
+
+def attach_bodies(model: ir.Model) -> None:
+    """Give the model one function body for each of our operators in it, so that it runs without the library.
+
+    An operator gets none if any of its nodes needs the library. Loading then fails, where a body would skip dropout.
+    Call this last: optimizers inline functions.
+    """
+    for identifier in [identifier for identifier in model.functions if identifier[0] == DOMAIN]:
+        del model.functions[identifier]
+    by_name: dict[str, list[ir.Node]] = defaultdict(list)
+    for node in our_nodes(model):
+        by_name[node.op_type].append(node)
+    if not by_name:
+        return
+    opset = model.opset_imports.setdefault("", MIN_OPSET)
+    if opset < MIN_OPSET:
+        raise ValueError(f"ortops nodes need opset {MIN_OPSET} or later, got {opset}")
+    model.opset_imports[DOMAIN] = DOMAIN_VERSION
+    model.ir_version = max(model.ir_version, _FIRST_IR_VERSION_WITH_FUNCTIONS)
+    for name, nodes in by_name.items():
+        if not any(why_library_is_needed(node) for node in nodes):
+            body = _body(SIGNATURES[name], _settle_outputs(nodes), opset)
+            model.functions[body.identifier()] = body
+
+
+def _is_neutral(signature: Signature, name: str, value: ir.Value | None) -> bool:
+    if value is None:
+        return True
+    is_small = value.shape is None or all(size == 1 for size in value.shape)
+    array = constant_of(value) if name in signature.neutral and is_small else None
+    return array is not None and array.size == 1 and bool(np.all(array == signature.neutral[name]))
+
+
+def _settle_outputs(nodes: Sequence[ir.Node]) -> int:
+    """Give the nodes the same number of outputs, as one body needs, and no more than are used.
+
+    Unused float32 statistics would break a later conversion of the model to float16.
+    """
+    used = (i for node in nodes for i, value in enumerate(node.outputs) if value.uses() or value.is_graph_output())
+    count = max(used, default=0) + 1
+    for node in nodes:
+        node.resize_outputs(count)
+        if "wanted" in SIGNATURES[node.op_type].attributes:
+            node.attributes["wanted"] = ir.AttrInt64("wanted", 2**count - 1)
+        for index, value in enumerate(node.outputs):
+            value.name = value.name or f"{node.outputs[0].name}.{index}"
+    return count
+
+
+def _body(signature: Signature, outputs: int, opset: int) -> ir.Function:
+    assert signature.standard is not None
+    kinds = {
+        name: ir.convenience.convert_attribute(name, default).type for name, default in signature.attributes.items()
+    }
+    inputs = {name: ir.Value(name=name) for name in signature.inputs}
+    g = Builder(opset)
+    results = signature.standard(g, inputs, {name: ir.RefAttr(name, name, kind) for name, kind in kinds.items()})
+    results = [g.Identity(result) for result in results[:outputs]]
+    graph = ir.Graph(list(inputs.values()), results, nodes=g.nodes, opset_imports={"": opset})
+    # Each branch named its values on its own, and ONNX wants names that are unique across branches.
+    NameFixPass()(ir.Model(graph, ir_version=_FIRST_IR_VERSION_WITH_FUNCTIONS))
+    declared = [ir.Attr(name, kind, None) for name, kind in {**kinds, "revision": ir.AttributeType.INT}.items()]
+    return ir.Function(DOMAIN, signature.name, graph=graph, attributes=declared)

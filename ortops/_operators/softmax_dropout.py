@@ -1,0 +1,44 @@
+"""`SoftmaxDropout` and its gradient: signatures and the standard form. docs/onnx.md describes each field."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ortops._operators.signature import ALL_VISIBLE, NO_BIAS, SEED_PLACEHOLDER, Signature, has_dropout
+
+if TYPE_CHECKING:
+    from onnx_ir import Value
+
+    from ortops._operators.builder import Builder
+
+
+def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> list[Value]:
+    logits = g.Mul(g.float32(inputs["scores"]), attributes["scale"])
+    if inputs["bias"] is not None:
+        logits = g.Add(logits, g.float32(inputs["bias"]))
+    if inputs["mask"] is not None:
+        logits = g.Where(inputs["mask"], logits, -math.inf)
+    visible = g.ReduceSum(g.float32(g.Not(g.Equal(logits, -math.inf))), g.Unsqueeze(attributes["axis"], [0]))
+    output = g.Where(g.Greater(visible, 0.0), g.Softmax(logits, axis=attributes["axis"]), 0.0)
+    return [g.round_like(output, inputs["scores"])]
+
+
+SOFTMAX_DROPOUT = Signature(
+    "SoftmaxDropout",
+    inputs=("scores", "mask", "bias", "seed"),
+    outputs=("output",),
+    attributes={"scale": 1.0, "axis": -1, "dropout_p": 0.0, "offset": 0},
+    neutral={"mask": ALL_VISIBLE, "bias": NO_BIAS, "seed": SEED_PLACEHOLDER},
+    standard=_standard,
+    is_random=has_dropout,
+)
+
+SOFTMAX_DROPOUT_GRAD = Signature(
+    "SoftmaxDropoutGrad",
+    inputs=("grad", *SOFTMAX_DROPOUT.inputs),
+    outputs=("grad_scores", "grad_bias"),
+    attributes={**SOFTMAX_DROPOUT.attributes, "wanted": 0b1},
+    neutral=SOFTMAX_DROPOUT.neutral,
+)
