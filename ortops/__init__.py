@@ -11,13 +11,16 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
     from ortops._library import get_library_path
+    from ortops._rewrite import fuse, lower
     from ortops._session import InferenceSession, register
 
-__all__ = ["InferenceSession", "get_library_path", "register"]
+__all__ = ["InferenceSession", "fuse", "get_library_path", "lower", "register"]
 
 # Loaded on first use, so that asking for the library's path imports neither onnx nor onnxruntime.
 _HOMES = {
+    "fuse": "_rewrite",
     "get_library_path": "_library",
+    "lower": "_rewrite",
     "InferenceSession": "_session",
     "register": "_session",
 }

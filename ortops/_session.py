@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+import re
+import warnings
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
 from ortops._library import get_library_path
 
+_OLDEST_ONNXRUNTIME = (1, 24)
+# Providers that keep their tensors in the host's memory, so that our nodes need no copies.
+_HOST_PROVIDERS = {f"{name}ExecutionProvider" for name in ("CPU", "Azure", "Xnnpack", "Dnnl", "ACL", "OpenVINO")}
+# How protobuf writes `domain = "ortops"` in a node. Looking for it is far cheaper than parsing the model.
+_NODE_OF_OURS = b"\x3a\x06ortops"
+
 _registered: weakref.WeakSet[onnxruntime.SessionOptions] = weakref.WeakSet()
 
 
 def register(options: onnxruntime.SessionOptions | None = None) -> onnxruntime.SessionOptions:
     """Load our operators into `options`, or into new options, and return them. Safe to call twice."""
+    if tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:2])) < _OLDEST_ONNXRUNTIME:
+        raise ImportError(
+            f"ortops needs onnxruntime {'.'.join(map(str, _OLDEST_ONNXRUNTIME))} or later, found "
+            f"{onnxruntime.__version__}; upgrade the package that provides it (onnxruntime, onnxruntime-gpu, ...)"
+        )
     if options is None:
         options = onnxruntime.SessionOptions()
     if options not in _registered:
@@ -35,3 +50,18 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         super().__init__(path_or_bytes, register(sess_options), providers, **kwargs)
+        asked = (provider if isinstance(provider, str) else provider[0] for provider in providers or ())
+        devices = sorted({*asked, *self.get_providers()} - _HOST_PROVIDERS)
+        if devices and _has_our_nodes(path_or_bytes):
+            warnings.warn(
+                f"this model's ortops nodes run on the CPU, so {' and '.join(devices)} would have to copy tensors to "
+                "and from each of them; for a GPU, use the original model or `ortops lower`",
+                stacklevel=2,
+            )
+
+
+def _has_our_nodes(model: str | bytes | os.PathLike[str]) -> bool:
+    if isinstance(model, bytes):
+        return _NODE_OF_OURS in model
+    with Path(model).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(_NODE_OF_OURS) >= 0

@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ortops._text import printable
+
 
 @dataclass(frozen=True)
 class Fused:
@@ -60,9 +62,4 @@ class Report:
         for (operator, reason), names in places.items():
             lines.append(f"Not fused as {operator}, because {reason}:")
             lines.extend(f"  at {name}" for name in names)
-        return "\n".join(_printable(line) for line in (*lines, *self.notes))
-
-
-def _printable(text: str) -> str:
-    """Names come from the user's model, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+        return "\n".join(printable(line) for line in (*lines, *self.notes))

@@ -1,0 +1,88 @@
+"""What the command line accepts. Each command is run by the module of the same name."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from collections.abc import Sequence
+from typing import NoReturn
+
+import ortops
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see `{self.prog} --help`)")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="ortops", description="Make ONNX models faster on the CPU with fused operators.")
+    parser.add_argument("--version", action="version", version=f"ortops {ortops.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        added.add_argument("--json", action="store_true", help="print the result as JSON")
+        return added
+
+    _add_files(command("fuse", "replace a model's attention and deformable attention by ortops operators"))
+    _add_files(command("lower", "replace a model's ortops operators by standard ONNX"))
+
+    verify = command("verify", "run two models on the same inputs; exit 0 if their outputs agree, 1 if not")
+    verify.add_argument("reference", metavar="A", help="the model that is taken to be right")
+    verify.add_argument("candidate", metavar="B", help="the model to compare with it")
+    verify.add_argument(
+        "--tolerance",
+        type=_tolerance,
+        help="the error allowed, as a share of each output's largest value (default: 1e-3, more for half types)",
+    )
+    _add_run_options(verify)
+
+    bench = command("bench", "measure the time and peak memory of models, each against the first")
+    bench.add_argument("models", metavar="MODEL", nargs="+")
+    bench.add_argument("--runs", type=_count, help="timed runs of each model (default: a few seconds' worth)")
+    _add_run_options(bench)
+
+    command("info", "print the versions, the library's path and the instruction set in use")
+    return parser.parse_args(argv)
+
+
+def _add_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="IN", help="the .onnx file to read")
+    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the .onnx file to write; may be IN")
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=SIZES",
+        help="an input's shape (input_ids=4x128) or a named dimension's size (batch=4); may be repeated",
+    )
+    parser.add_argument("--inputs", metavar="FILE.npz", help="arrays by input name; missing inputs are invented")
+    parser.add_argument("--threads", type=_count, help="ONNX Runtime's intra-op threads (default: one per core)")
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    match = re.fullmatch(r"(.+)[=:]\[?([0-9]+(?:[x,] ?[0-9]+)*)\]?", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"expected the likes of input_ids=4x128 or batch=4, got {text!r}")
+    return match[1], tuple(map(int, re.split("[x,]", match[2])))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number from 0 up, got {text!r}")

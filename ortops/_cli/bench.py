@@ -1,0 +1,93 @@
+"""`ortops bench`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import pickle
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from ortops._cli.display import inputs_text, print_json, print_table
+from ortops._cli.feeds import Feeds, make_feeds
+from ortops._cli.interface import read_interfaces
+from ortops._text import printable
+
+
+def run(arguments: argparse.Namespace) -> int:
+    feeds = make_feeds(read_interfaces(arguments.models), dict(arguments.shape), arguments.inputs)
+    results = [_bench(path, inputs, arguments) for path, inputs in zip(arguments.models, feeds, strict=True)]
+    for result in results:
+        result["speedup"] = results[0]["median_ms"] / result["median_ms"]
+    if arguments.json:
+        print_json({"models": results})
+        return 0
+    if all(result["inputs"] == results[0]["inputs"] for result in results):
+        print(f"Inputs: {inputs_text(results[0]['inputs'])}")
+    else:
+        for result in results:
+            print(f"Inputs of {printable(result['model'])}: {inputs_text(result['inputs'])}")
+    print_table([("model", "median", "fastest", "runs", "peak memory", "speed-up"), *map(_row, results)], range(1, 6))
+    return 0
+
+
+def _bench(path: str, feeds: Feeds, arguments: argparse.Namespace) -> dict[str, Any]:
+    milliseconds, peak = [], 0
+    with tqdm(desc=printable(path), unit="run", leave=False, disable=None) as progress:
+        for event in _events(path, (path, feeds, arguments.threads, arguments.runs)):
+            if "error" in event:
+                raise ValueError(event["error"])
+            if "peak_bytes" in event:
+                peak = event["peak_bytes"]
+            else:
+                milliseconds.append(1e3 * event["seconds"])
+                progress.total = event["runs"]
+                progress.update()
+    return {
+        "model": path,
+        "inputs": {name: array.shape for name, array in feeds.items()},
+        "median_ms": statistics.median(milliseconds),
+        "fastest_ms": min(milliseconds),
+        "runs": len(milliseconds),
+        "peak_bytes": peak,
+    }
+
+
+def _events(path: str, job: object) -> Iterator[dict[str, Any]]:
+    """What `timing` reports from a process of its own."""
+    command = [sys.executable, "-P", "-m", "ortops._cli.timing"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as log:
+        pickle.dump(job, request)
+        request.seek(0)
+        with subprocess.Popen(command, stdin=request, stdout=subprocess.PIPE, stderr=log, env=environment) as child:
+            assert child.stdout is not None
+            try:
+                yield from (json.loads(line) for line in child.stdout if line.startswith(b"{"))
+            except BaseException:
+                child.kill()
+                raise
+        if child.returncode == -signal.SIGKILL:
+            raise ValueError(f"{path}: its process was killed, most likely for lack of memory; try a smaller --shape")
+        if child.returncode != 0:
+            log.seek(0)
+            last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise ValueError(f"{path}: its process ended with status {child.returncode}: {last_words}")
+
+
+def _row(result: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        result["model"],
+        *(f"{result[key]:.{3 if result[key] < 1 else 1}f} ms" for key in ("median_ms", "fastest_ms")),
+        str(result["runs"]),
+        f"{result['peak_bytes'] / 2**20:.0f} MiB",
+        f"{result['speedup']:.2f}x",
+    )

@@ -1,0 +1,119 @@
+"""What a model takes as input, as far as its file tells."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from ortops._files import load_model
+from ortops._files.tensors import tensors_of
+
+# Operators that hand token ids on to an embedding without changing their range.
+_CARRIERS = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Transpose", "Expand", "Where"}
+_LOOKUPS = {"Gather", "GatherBlockQuantized"}
+
+
+class Role(enum.Enum):
+    """What an input is for, going by the names that exporters and model libraries use. The first match counts."""
+
+    SWITCH = r"use_cache"
+    CACHE_POSITIONS = r"cache_position"
+    MASK = r"mask"
+    CACHE = r"past|cache"
+    POSITIONS = r"position|pos_ids"
+    SEGMENTS = r"token_type|segment"
+    IMAGE_SIZES = r"(target|image|img|im|orig)_?(size|shape)"
+    LENGTHS = r"length|(^|_)lens?$"
+    AUDIO = r"input_values|audio|waveform"
+    OTHER = r""
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: ir.DataType | None  # None for a sequence or a map
+    dims: tuple[int | str | None, ...] | None
+    # The rows of the smallest table that this input indexes.
+    vocabulary: int | None = None
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype is not None and self.dtype.is_floating_point()
+
+    @property
+    def role(self) -> Role:
+        return next(role for role in Role if re.search(role.value, self.name, re.IGNORECASE))
+
+
+@dataclass(frozen=True)
+class Interface:
+    path: str
+    inputs: tuple[Input, ...]
+    # Inputs that have an initializer: they may be given, and are never invented.
+    optional: tuple[Input, ...]
+    # The types of the model's weights, inputs and outputs.
+    dtypes: frozenset[ir.DataType | None]
+
+
+def read_interfaces(paths: Sequence[str]) -> list[Interface]:
+    """The models' interfaces, each narrowed by what the others demand of an input of the same name."""
+    interfaces = [_read(path) for path in paths]
+    every = [item for interface in interfaces for item in interface.inputs]
+    return [replace(one, inputs=tuple(_narrowed(item, every) for item in one.inputs)) for one in interfaces]
+
+
+def _read(path: str) -> Interface:
+    model = load_model(path)
+    graph = model.graph
+    inputs = tuple(_describe(value) for value in graph.inputs if not value.is_initializer())
+    optional = tuple(_describe(value) for value in graph.inputs if value.is_initializer())
+    dtypes = {value.dtype for value in (*graph.inputs, *graph.outputs)} | {t.dtype for t in tensors_of(model)}
+    return Interface(path, inputs, optional, frozenset(dtypes))
+
+
+def _describe(value: ir.Value) -> Input:
+    dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
+    dims = None if value.shape is None else tuple(map(_dimension, value.shape))
+    return Input(value.name or "", dtype, dims, _vocabulary(value) if dtype and dtype.is_integer() else None)
+
+
+def _dimension(dim: int | ir.SymbolicDim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else None
+    return None if dim.value in ("", "?") else dim.value
+
+
+def _vocabulary(ids: ir.Value) -> int | None:
+    sizes, pending, seen = [], [ids], {ids}
+    while pending:
+        for node, index in pending.pop().uses():
+            if node.op_type in _LOOKUPS and index == 1 and (shape := _table_shape(node.inputs[0])):
+                sizes.append(shape[node.attributes.get_int("axis", 0)])
+            elif node.op_type in _CARRIERS and node.outputs[0] not in seen:
+                seen.add(node.outputs[0])
+                pending.append(node.outputs[0])
+    return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
+
+
+def _table_shape(table: ir.Value | None) -> ir.Shape | None:
+    while table is not None and table.shape is None and (producer := table.producer()) is not None:
+        if (tensor := ir.convenience.get_const_tensor(table)) is not None:
+            return ir.Shape(tensor.shape.dims)
+        table = producer.inputs[0] if producer.op_type in ("Cast", "Identity", "DequantizeLinear") else None
+    return None if table is None else table.shape
+
+
+def _narrowed(item: Input, others: Sequence[Input]) -> Input:
+    for other in others:
+        if other.name != item.name:
+            continue
+        dims = item.dims if item.dims is not None else other.dims
+        if dims is not None and other.dims is not None and len(dims) == len(other.dims):
+            pairs = zip(dims, other.dims, strict=True)
+            dims = tuple(b if isinstance(b, int) and not isinstance(a, int) else a for a, b in pairs)
+        item = replace(item, dims=dims, vocabulary=min(filter(None, (item.vocabulary, other.vocabulary)), default=None))
+    return item

@@ -1,0 +1,54 @@
+"""Replacing our nodes by standard ONNX."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
+
+from ortops._operators.bodies import our_nodes, standard_form, why_library_is_needed
+from ortops._operators.builder import Builder
+from ortops._operators.signature import DOMAIN, MIN_OPSET
+
+
+def lower_model(model: ir.Model) -> Counter[str]:
+    """Lower `model` in place, and count the replaced nodes by operator. Nothing changes if one is refused."""
+    _refuse_what_needs_the_library(model)
+    for identifier in [identifier for identifier in model.functions if identifier[0] == DOMAIN]:
+        del model.functions[identifier]
+    if any(node.domain == DOMAIN for function in model.functions.values() for node in function.all_nodes()):
+        InlinePass()(model)  # A standard form is written for known attributes and constants.
+    nodes = list(our_nodes(model))
+    if nodes:
+        opset = model.opset_imports.setdefault("", MIN_OPSET)
+        if opset < MIN_OPSET:
+            raise ValueError(f"ortops nodes need opset {MIN_OPSET} or later, got {opset}")
+        for node in nodes:
+            _replace(node, Builder(opset))
+        RemoveUnusedNodesPass()(model)
+        NameFixPass()(model)
+    for owner in (model, *model.functions.values()):
+        owner.opset_imports.pop(DOMAIN, None)
+    return Counter(node.op_type for node in nodes)
+
+
+def _refuse_what_needs_the_library(model: ir.Model) -> None:
+    refused: dict[tuple[str, str], list[ir.Node]] = {}
+    for node in our_nodes(model):
+        if reason := why_library_is_needed(node):
+            refused.setdefault((node.op_type, reason), []).append(node)
+    causes = [
+        f"{op_type} node {first.name or first.outputs[0].name!r}{f' and {len(more)} more' if more else ''}: {reason}"
+        for (op_type, reason), (first, *more) in refused.items()
+    ]
+    if causes:
+        raise ValueError(f"standard ONNX cannot express {'; '.join(causes)}")
+
+
+def _replace(node: ir.Node, g: Builder) -> None:
+    results: list[ir.Value] = []
+    for result in standard_form(node, g):
+        results.append(g.Identity(result) if result in (*results, *node.inputs) else result)
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], g.nodes, node.outputs, results)
