@@ -27,9 +27,10 @@ def lower_model(model: ir.Model) -> Counter[str]:
         for node in nodes:
             _replace(node, Builder(opset))
         RemoveUnusedNodesPass()(model)
+        _rename(model)
         NameFixPass()(model)
-    for owner in (model, *model.functions.values()):
-        owner.opset_imports.pop(DOMAIN, None)
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        graph.opset_imports.pop(DOMAIN, None)
     return Counter(node.op_type for node in nodes)
 
 
@@ -52,3 +53,12 @@ def _replace(node: ir.Node, g: Builder) -> None:
         results.append(g.Identity(result) if result in (*results, *node.inputs) else result)
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(node.graph, node, [node], g.nodes, node.outputs, results)
+
+
+def _rename(model: ir.Model) -> None:
+    """Take our domain out of the names that `fuse` gave."""
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        items: list[ir.Node | ir.Value] = [node, *(value for value in node.outputs if not value.is_graph_output())]
+        for item in items:
+            if item.name and item.name.startswith(f"{DOMAIN}/"):
+                item.name = f"lowered{item.name.removeprefix(DOMAIN)}"

@@ -16,9 +16,17 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message} (see `{self.prog} --help`)")
 
 
+class _Version(argparse.Action):
+    """Unlike argparse's own, looks the version up only when it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"ortops {ortops.__version__}")
+        parser.exit()
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="ortops", description="Make ONNX models faster on the CPU with fused operators.")
-    parser.add_argument("--version", action="version", version=f"ortops {ortops.__version__}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

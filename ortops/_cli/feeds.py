@@ -83,7 +83,7 @@ class _Inventor:
         self._shapes = shapes
         caches = (shapes[item.name] for item in inputs if item.role is Role.CACHE and len(shapes[item.name]) >= 3)
         self._past = next((shape[-2] for shape in caches), 0)
-        self._image = next((shapes[i.name][2:] for i in inputs if i.is_float and len(shapes[i.name]) == 4), (224, 224))
+        self._image = next((shapes[i.name][2:] for i in inputs if i.is_image), (224, 224))
         self._length = next((shape[1] for shape in shapes.values() if len(shape) >= 2), 1)
 
     def invent(self, item: Input) -> NDArray[Any]:
@@ -99,6 +99,8 @@ class _Inventor:
             return np.broadcast_to(self._image, shape)
         if item.is_float:
             return np.asarray(random.standard_normal(shape, np.float32))
+        if item.is_image:
+            return random.integers(256, size=shape)
         if item.dtype == ir.DataType.BOOL:
             return np.asarray(random.random(shape) < 0.75)
         if role in (Role.POSITIONS, Role.CACHE_POSITIONS) and shape:

@@ -45,6 +45,11 @@ class Input:
         return self.dtype is not None and self.dtype.is_floating_point()
 
     @property
+    def is_image(self) -> bool:
+        holds_pixels = self.is_float or self.dtype == ir.DataType.UINT8
+        return holds_pixels and len(self.dims or ()) == 4 and self.role is Role.OTHER
+
+    @property
     def role(self) -> Role:
         return next(role for role in Role if re.search(role.value, self.name, re.IGNORECASE))
 
@@ -102,7 +107,7 @@ def _vocabulary(ids: ir.Value) -> int | None:
 def _table_shape(table: ir.Value | None) -> ir.Shape | None:
     while table is not None and table.shape is None and (producer := table.producer()) is not None:
         if (tensor := ir.convenience.get_const_tensor(table)) is not None:
-            return ir.Shape(tensor.shape.dims)
+            return ir.Shape(tensor.shape.numpy())
         table = producer.inputs[0] if producer.op_type in ("Cast", "Identity", "DequantizeLinear") else None
     return None if table is None else table.shape
 

@@ -86,7 +86,7 @@ def _kind(item: Input, axis: int, cached: bool) -> str | None:
     if item.role is Role.MASK:
         keys = source or ("total" if cached else "sequence")
         return {1: keys, 2: "sequence"}.get(from_end)
-    if item.is_float and rank == 4:
+    if item.is_image:
         channels_last = (item.dims or ())[3] in (1, 3)
         return (("height", "width", "channels") if channels_last else ("channels", "height", "width"))[axis - 1]
     if item.role is Role.AUDIO and rank == 2:
@@ -97,7 +97,7 @@ def _kind(item: Input, axis: int, cached: bool) -> str | None:
 
 
 def _guess(kind: str | None, known: Mapping[str, int]) -> int:
-    if kind in known:
+    if kind is not None and kind in known:
         return known[kind]
     if kind == "total":
         return _guess("past", known) + _guess("sequence", known)

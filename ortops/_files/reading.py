@@ -81,7 +81,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
         raise ValueError(f"{path} is not an ONNX model: over 2 GB, weights have to be in an external data file")
     try:
-        proto = onnx.ModelProto.FromString(path.read_bytes())
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(path.read_bytes())
     except DecodeError:
         proto = onnx.ModelProto()
     if proto.HasField("graph") and proto.opset_import:

@@ -57,10 +57,10 @@ def stored_at(tensor: ir.TensorProtocol, location: str, offset: int) -> ir.Exter
         offset,
         tensor.nbytes,
         tensor.dtype,
-        shape=ir.Shape(tensor.shape.dims),
+        shape=ir.Shape(tensor.shape.numpy()),
         name=tensor.name or "",
         doc_string=tensor.doc_string,
-        metadata_props=tensor.metadata_props,
+        metadata_props=dict(tensor.metadata_props),
     )
 
 

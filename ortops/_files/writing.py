@@ -96,7 +96,8 @@ def _is_large(tensor: ir.TensorProtocol) -> bool:
 
 
 def _fits(proto: onnx.ModelProto, left_out: _LeftOut) -> bool:
-    return proto.ByteSize() + sum(tensor.nbytes for _, tensor in left_out) <= _LIMIT
+    size: int = proto.ByteSize() + sum(tensor.nbytes for _, tensor in left_out)
+    return size <= _LIMIT
 
 
 def _write_inline(stream: BinaryIO, proto: onnx.ModelProto, left_out: _LeftOut) -> None:
