@@ -2,13 +2,86 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from ortops._fusion import deformable, opsets
+from ortops._fusion.editor import Editor
+from ortops._fusion.nodes import op_of
 from ortops._fusion.report import Report
-from ortops._operators.bodies import attach_bodies
+from ortops._operators.bodies import attach_bodies, our_nodes
+from ortops._operators.signature import DOMAIN, MIN_OPSET
+
+# The rules that start from a node of each operator, in the order in which they are tried.
+_RULES: dict[str, tuple[Callable[[Editor, ir.Node], None], ...]] = {**deformable.RULES}
 
 
 def fuse_model(model: ir.Model) -> Report:
     """Rewrite `model` in place, without reading its large weights."""
+    if obstacle := opsets.why_not_convertible(model):
+        return Report(notes=(f"Nothing was tried, because {obstacle}.",))
+    domains = _domains(model)
+    report = _fuse_through_functions(model) if _functions_with_anchors(model) else _fuse(model)
+    for domain in domains - _domains(model) - {""}:
+        model.opset_imports.pop(domain, None)
     attach_bodies(model)
-    return Report()
+    return report
+
+
+def _domains(model: ir.Model) -> set[str]:
+    return {node.domain for graph in (model.graph, *model.functions.values()) for node in graph.all_nodes()}
+
+
+def _fuse(model: ir.Model) -> Report:
+    editor = Editor(model)
+    for node in list(ir.traversal.RecursiveGraphIterator(model.graph)):
+        done = len(editor.fused)
+        for rule in _RULES.get(op_of(node), ()):
+            if len(editor.fused) == done:
+                rule(editor, node)
+    editor.finish()
+    notes = []
+    opset = model.opset_imports.get("", MIN_OPSET)
+    if opset < MIN_OPSET and any(our_nodes(model)):
+        opsets.convert(editor)
+        editor.finish()
+        notes.append(f"Converted the model from opset {opset} to {MIN_OPSET}, which ortops nodes need.")
+    return Report(tuple(editor.fused), tuple(editor.near_misses), tuple(notes))
+
+
+def _fuse_through_functions(model: ir.Model) -> Report:
+    """Shapes and masks come from a function's callers, so it is inlined, but only if a trial shows that this pays."""
+    everything = frozenset(identifier for identifier in model.functions if identifier[0] != DOMAIN)
+    choices = list(dict.fromkeys((frozenset(), _functions_with_anchors(model), everything)))
+    # A clone shares the weights.
+    trials = [_fuse(_inline(model.clone(), chosen)) for chosen in choices]
+    chosen, trial = max(zip(choices, trials, strict=True), key=lambda pair: len(pair[1].fused))
+    if not trial.fused and not any(our_nodes(model)):
+        return trials[-1]
+    report = _fuse(_inline(model, chosen))
+    names = ", ".join(sorted(name for _, name, _ in chosen))
+    return replace(report, notes=(f"Inlined the local functions {names}.", *report.notes)) if chosen else report
+
+
+def _functions_with_anchors(model: ir.Model) -> frozenset[ir.OperatorIdentifier]:
+    """The local functions that hold a node from which a rule starts, or that call one that does."""
+    found: set[ir.OperatorIdentifier] = set()
+    while True:
+        more = {
+            identifier
+            for identifier, function in model.functions.items()
+            if identifier[0] != DOMAIN
+            and any(op_of(node) in _RULES or node.op_identifier() in found for node in function.all_nodes())
+        }
+        if more == found:
+            return frozenset(found)
+        found = more
+
+
+def _inline(model: ir.Model, chosen: Iterable[ir.OperatorIdentifier]) -> ir.Model:
+    if chosen:
+        InlinePass(lambda function: function.identifier() in chosen)(model)
+    return model

@@ -1,0 +1,335 @@
+"""The symbolic output shapes of the operators for which ONNX's inference gives up or is slow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from ortops._fusion.dims import Dim, Shape, at_most, product, quotient, static
+from ortops._fusion.nodes import (
+    COMPARISONS,
+    TENSORRT_PLUGIN,
+    VENDOR_DEFORMABLE_ATTENTION,
+    attribute,
+    op_of,
+    operand,
+    operands,
+    optional_input,
+)
+from ortops._operators.bodies import attributes_of
+from ortops._operators.signature import DOMAIN
+
+if TYPE_CHECKING:
+    from ortops._fusion.facts import Facts
+
+# Exporters write "to the end" as a number at least this large.
+_ENDLESS = 2**31 - 1
+_PREDICATES = COMPARISONS | {"And", "Or", "Xor", "Not", "IsNaN", "IsInf"}
+
+
+class UnknownShapeError(Exception):
+    """Not even the rank of the result is known."""
+
+
+def result_type(facts: Facts, node: ir.Node) -> ir.DataType | None:
+    op = op_of(node)
+    if op in _PREDICATES:
+        return ir.DataType.BOOL
+    if op in ("Shape", "Size"):
+        return ir.DataType.INT64
+    if op == "Cast":
+        return ir.DataType(attribute(node, "to"))
+    if op == "ConstantOfShape":
+        return ir.DataType.FLOAT if "value" not in node.attributes else ir.DataType(attribute(node, "value").dtype)
+    alike = operands(node)
+    if op in ("Where", "CastLike"):
+        alike = alike[1:]
+    elif op not in ("Add", "Sub", "Mul", "Div", "MatMul", "Concat"):
+        alike = alike[:1]
+    return next((dtype for dtype in map(facts.dtype, alike) if dtype is not None), None)
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape:
+    """Two dynamic sizes that meet are taken to be equal, as `torch.export` takes them. The fuller shape names them."""
+    rank = max(map(len, shapes))
+    fullest_first = sorted(shapes, key=lambda shape: -sum(size != 1 for size in shape))
+    result = []
+    for column in zip(*((1,) * (rank - len(shape)) + shape for shape in fullest_first), strict=True):
+        sizes = [size for size in column if size != 1]
+        result.append(next((size for size in sizes if isinstance(size, int)), sizes[0] if sizes else 1))
+    return tuple(result)
+
+
+def slice_bounds(facts: Facts, node: ir.Node) -> dict[int, tuple[Dim, Dim] | None]:
+    """For each axis that a `Slice` cuts, its start and end counted from the front, if they are known and the step is 1.
+
+    They are not clamped to the length of the axis.
+    """
+    shape = _shape(facts, operand(node))
+    starts, ends = (_sizes(facts, optional_input(node, index)) for index in (1, 2))
+    axes, steps = facts.integers(node, 3), facts.integers(node, 4)
+    if axes is None or steps is None:
+        raise UnknownShapeError
+    bounds: dict[int, tuple[Dim, Dim] | None] = {}
+    for index, axis in enumerate(axes or range(len(starts))):
+        start, end = (_from_front(edge[index], shape[axis]) for edge in (starts, ends))
+        is_plain = not steps or steps[index] == 1
+        bounds[axis % len(shape)] = (start, end) if is_plain and start is not None and end is not None else None
+    return bounds
+
+
+def _from_front(edge: Dim | None, size: Dim) -> Dim | None:
+    if isinstance(edge, int) and abs(edge) >= _ENDLESS:
+        return size if edge > 0 else 0
+    if edge is None or at_most(0, edge):
+        return edge
+    return size + edge if at_most(edge, -1) else None
+
+
+def _shape(facts: Facts, value: ir.Value) -> Shape:
+    shape = facts.shape(value)
+    if shape is None:
+        raise UnknownShapeError
+    return shape
+
+
+def _sizes(facts: Facts, value: ir.Value | None) -> list[Dim | None]:
+    sizes = facts.sizes(value)
+    if sizes is None:
+        raise UnknownShapeError
+    return sizes
+
+
+def _requested(facts: Facts, value: ir.Value) -> Shape:
+    sizes = enumerate(_sizes(facts, value))
+    return tuple(facts.unknown(value, axis) if size is None else size for axis, size in sizes)
+
+
+def _same(facts: Facts, node: ir.Node) -> list[Shape]:
+    return [_shape(facts, operand(node))]
+
+
+def _elementwise(facts: Facts, node: ir.Node) -> list[Shape]:
+    return [broadcast([_shape(facts, value) for value in operands(node)])]
+
+
+def _shape_of(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape = facts.shape(operand(node))
+    return [(facts.unknown() if shape is None else len(shape[attribute(node, "start") : attribute(node, "end")]),)]
+
+
+def _reshape(facts: Facts, node: ir.Node) -> list[Shape]:
+    before, after = facts.shape(operand(node)), _sizes(facts, operand(node, 1))
+    if not attribute(node, "allowzero"):
+        after = [(before[axis] if before else None) if size == 0 else size for axis, size in enumerate(after)]
+    known = [size for size in after if size is not None and size != -1]
+    if before is not None and len(known) == len(after) - 1:
+        total, part = product(before), product(known)
+        rest = quotient(total, part) or facts.unknown("//", total, part)
+        return [tuple(rest if size is None or size == -1 else size for size in after)]
+    return [tuple(facts.unknown() if size is None or size == -1 else size for size in after)]
+
+
+def _flatten(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape, axis = _shape(facts, operand(node)), attribute(node, "axis", 1)
+    return [(product(shape[:axis]), product(shape[axis:]))]
+
+
+def _squeeze(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape, axes = _shape(facts, operand(node)), facts.integers(node, 1, "axes")
+    if axes is None or (not axes and static(shape) is None):
+        raise UnknownShapeError
+    gone = {range(len(shape))[axis] for axis in axes} or {axis for axis, size in enumerate(shape) if size == 1}
+    return [tuple(size for axis, size in enumerate(shape) if axis not in gone)]
+
+
+def _unsqueeze(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape, axes = list(_shape(facts, operand(node))), facts.integers(node, 1, "axes")
+    if axes is None:
+        raise UnknownShapeError
+    for axis in sorted(axis % (len(shape) + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return [tuple(shape)]
+
+
+def permutation(node: ir.Node, rank: int) -> tuple[int, ...]:
+    """The `perm` of a `Transpose`, which reverses the axes by default."""
+    return tuple(attribute(node, "perm", range(rank - 1, -1, -1)))
+
+
+def _transpose(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape = facts.shape(operand(node))
+    if shape is None and "perm" in node.attributes:
+        return [tuple(facts.unknown() for _ in attribute(node, "perm"))]
+    shape = _shape(facts, operand(node))
+    return [tuple(shape[axis] for axis in permutation(node, len(shape)))]
+
+
+def _expand(facts: Facts, node: ir.Node) -> list[Shape]:
+    return [broadcast([_requested(facts, operand(node, 1)), _shape(facts, operand(node))])]
+
+
+def _tile(facts: Facts, node: ir.Node) -> list[Shape]:
+    pairs = zip(_shape(facts, operand(node)), _requested(facts, operand(node, 1)), strict=True)
+    return [tuple(size * repeats for size, repeats in pairs)]
+
+
+def _concat(facts: Facts, node: ir.Node) -> list[Shape]:
+    # Old exporters join an empty list to tensors of any rank.
+    shapes = [_shape(facts, value) for value in operands(node)]
+    shapes = [shape for shape in shapes if shape != (0,)] or shapes
+    columns = list(zip(*shapes, strict=True))
+    result = [next((size for size in column if isinstance(size, int)), column[-1]) for column in columns]
+    result[attribute(node, "axis")] = sum(columns[attribute(node, "axis")])
+    return [tuple(result)]
+
+
+def _slice(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape = list(_shape(facts, operand(node)))
+    bounds = slice_bounds(facts, node)
+    starts, ends, steps = (facts.integers(node, index) for index in (1, 2, 4))
+    for index, (axis, edges) in enumerate(bounds.items()):
+        size = shape[axis]
+        if isinstance(size, int) and starts and ends and steps is not None:
+            shape[axis] = len(range(size)[starts[index] : ends[index] : steps[index] if steps else 1])
+        elif edges is None:
+            shape[axis] = facts.unknown()
+        else:
+            start, end = edges[0], size if at_most(size, edges[1]) else edges[1]
+            # Taking or dropping one element presumes that there is one.
+            fits = at_most(-1, start) and (at_most(end, size) or end == 1) and at_most(start - 1, end)
+            shape[axis] = end - start if fits else facts.unknown("slice", size, start, end)
+    return [tuple(shape)]
+
+
+def _split(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape, parts = _shape(facts, operand(node)), len(node.outputs)
+    axis = range(len(shape))[attribute(node, "axis", 0)]
+    given = optional_input(node, 1)
+    sizes = attribute(node, "split", ()) if given is None else _requested(facts, given)
+    if not sizes:
+        sizes = [quotient(shape[axis], parts) or facts.unknown() for _ in range(parts)]
+    return [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
+
+
+def _pad(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape = list(_shape(facts, operand(node)))
+    pads, axes = facts.sizes(optional_input(node, 1)), facts.integers(node, 3)
+    if pads is None or axes is None:
+        return [tuple(facts.unknown() for _ in shape)]
+    for index, axis in enumerate(axes or range(len(shape))):
+        before, after = pads[index], pads[index + len(pads) // 2]
+        shape[axis] = facts.unknown() if before is None or after is None else shape[axis] + before + after
+    return [tuple(shape)]
+
+
+def _range(facts: Facts, node: ir.Node) -> list[Shape]:
+    start, end, step = ((facts.sizes(value) or [None])[0] for value in operands(node))
+    if numbers := static((start, end, step)):
+        return [(len(range(*numbers)),)]
+    if start is None or end is None or step != 1 or isinstance(start, float) or not at_most(start, end):
+        return [(facts.unknown(),)]
+    return [(end - start,)]
+
+
+def _gather(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape = _shape(facts, operand(node))
+    axis = range(len(shape))[attribute(node, "axis", 0)]
+    return [(*shape[:axis], *_shape(facts, operand(node, 1)), *shape[axis + 1 :])]
+
+
+def _reduce(facts: Facts, node: ir.Node) -> list[Shape]:
+    shape, axes = _shape(facts, operand(node)), facts.integers(node, 1, "axes")
+    if axes is None:
+        raise UnknownShapeError
+    everything = () if attribute(node, "noop_with_empty_axes") else range(len(shape))
+    gone = {range(len(shape))[axis] for axis in axes or everything}
+    keep = attribute(node, "keepdims", 1)
+    return [tuple(1 if axis in gone else size for axis, size in enumerate(shape) if keep or axis not in gone)]
+
+
+def _matmul(facts: Facts, node: ir.Node) -> list[Shape]:
+    left, right = (_shape(facts, value) for value in operands(node))
+    return [(*broadcast([left[:-2], right[:-2]]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))]
+
+
+def product_labels(facts: Facts, node: ir.Node) -> tuple[list[str], list[str], list[str]] | None:
+    """A `MatMul` or an `Einsum` of two tensors, as a label for each axis of the inputs and of the output."""
+    shapes = [shape for shape in map(facts.shape, operands(node)) if shape is not None]
+    if len(shapes) != 2 or len(node.inputs) != 2:
+        return None
+    equation = attribute(node, "equation", "...ik,...kj->...ij").replace(" ", "").replace("...", ".")
+    inputs, arrow, output = equation.partition("->")
+    if not arrow:
+        output = "." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    spare = [len(shape) - len(text.replace(".", "")) for shape, text in zip(shapes, inputs.split(","), strict=True)]
+    if min(spare) < 0:
+        return None
+    left, right, result = (
+        [name for c in text for name in ([f"{n}" for n in range(-count, 0)] if c == "." else [c])]
+        for text, count in zip((*inputs.split(","), output), (*spare, max(spare)), strict=True)
+    )
+    return left, right, result
+
+
+def _einsum(facts: Facts, node: ir.Node) -> list[Shape]:
+    labels = product_labels(facts, node)
+    if labels is None:
+        raise UnknownShapeError
+    sizes = [dict(zip(names, _shape(facts, v), strict=True)) for names, v in zip(labels, operands(node), strict=False)]
+    return [broadcast([tuple(size.get(name, 1) for name in labels[2]) for size in sizes])]
+
+
+def _our_attention(facts: Facts, node: ir.Node) -> list[Shape]:
+    attributes = attributes_of(node)
+    query, key, value = (
+        [_shape(facts, operand(node, index))[axis] for axis in attributes[f"{name}_perm"]]
+        for index, name in enumerate(("query", "key", "value"))
+    )
+    result = (*broadcast([(query[0],), (key[0],), (value[0],)]), query[1], query[2], value[3])
+    return [tuple(result[axis] for axis in attributes["output_perm"])]
+
+
+def _deformable_attention(facts: Facts, node: ir.Node) -> list[Shape]:
+    value = _shape(facts, operand(node))
+    locations = next(shape for shape in (_shape(facts, v) for v in operands(node)[1:]) if len(shape) > 3)
+    width = value[2:] if op_of(node) == TENSORRT_PLUGIN else (value[2] * value[3],)
+    return [(value[0], locations[1], *width)]
+
+
+_UNARY = (
+    "Identity Cast CastLike Neg Abs Not Sqrt Reciprocal Floor Ceil Clip Exp Log Erf Tanh Sigmoid Relu Gelu Sin Cos "
+    "IsNaN IsInf Softmax LogSoftmax CumSum Trilu Dropout LayerNormalization SimplifiedLayerNormalization "
+    f"RMSNormalization RotaryEmbedding {DOMAIN}::SoftmaxDropout {DOMAIN}::Dropout com.microsoft::Gelu "
+    "com.microsoft::FastGelu com.microsoft::BiasGelu com.microsoft::QuickGelu com.microsoft::RotaryEmbedding "
+    "com.microsoft::SkipLayerNormalization com.microsoft::SkipSimplifiedLayerNormalization"
+)
+
+RULES: dict[str, Callable[[Facts, ir.Node], list[Shape]]] = {
+    **dict.fromkeys(_UNARY.split(), _same),
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Where"), _elementwise),
+    **dict.fromkeys(("And", "Or", "Xor", *COMPARISONS), _elementwise),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin"), _reduce),
+    "Shape": _shape_of,
+    "Size": lambda *_: [()],
+    "ConstantOfShape": lambda facts, node: [_requested(facts, operand(node))],
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Transpose": _transpose,
+    "Expand": _expand,
+    "Tile": _tile,
+    "Concat": _concat,
+    "Slice": _slice,
+    "Split": _split,
+    "Pad": _pad,
+    "Range": _range,
+    "Gather": _gather,
+    "MatMul": _matmul,
+    "Einsum": _einsum,
+    f"{DOMAIN}::Attention": _our_attention,
+    **dict.fromkeys((f"{DOMAIN}::DeformableAttention", *VENDOR_DEFORMABLE_ATTENTION), _deformable_attention),
+}
