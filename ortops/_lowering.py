@@ -7,6 +7,8 @@ from collections import Counter
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
 
+from ortops._fusion.facts import Facts
+from ortops._fusion.nodes import operands
 from ortops._operators.bodies import our_nodes, standard_form, why_library_is_needed
 from ortops._operators.builder import Builder
 from ortops._operators.signature import DOMAIN, MIN_OPSET
@@ -24,6 +26,10 @@ def lower_model(model: ir.Model) -> Counter[str]:
         opset = model.opset_imports.setdefault("", MIN_OPSET)
         if opset < MIN_OPSET:
             raise ValueError(f"ortops nodes need opset {MIN_OPSET} or later, got {opset}")
+        # With types and shapes, a standard form leaves out casts and copies of heads.
+        facts = Facts(model)
+        for value in (value for node in nodes for value in operands(node)):
+            facts.declare(value)
         for node in nodes:
             _replace(node, Builder(opset))
         RemoveUnusedNodesPass()(model)
@@ -58,7 +64,8 @@ def _replace(node: ir.Node, g: Builder) -> None:
 def _rename(model: ir.Model) -> None:
     """Take our domain out of the names that `fuse` gave."""
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        items: list[ir.Node | ir.Value] = [node, *(value for value in node.outputs if not value.is_graph_output())]
+        tensors = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR)
+        items = (node, *tensors, *(value for value in node.outputs if not value.is_graph_output()))
         for item in items:
             if item.name and item.name.startswith(f"{DOMAIN}/"):
                 item.name = f"lowered{item.name.removeprefix(DOMAIN)}"

@@ -64,11 +64,7 @@ class Editor:
             self._replace(old, new)
         # Without a declared type, tools that do not know our operators lose track of all that follows.
         for value in (node.outputs[0] for node in edit.nodes if node.domain == DOMAIN):
-            shape, dtype = self.facts.shape(value), self.facts.dtype(value)
-            if value.type is None and dtype is not None:
-                value.dtype = dtype
-            if value.shape is None and value.type is not None and shape is not None:
-                value.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
+            self.facts.declare(value)
 
     def finish(self) -> None:
         """Remove what the edits made dead, and put the nodes back in order."""

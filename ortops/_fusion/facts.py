@@ -93,6 +93,14 @@ class Facts:
         """Note that `new` holds what `old` does."""
         self._known[new] = self._fact(old)
 
+    def declare(self, value: ir.Value) -> None:
+        """Write what is known of the type and shape of `value` into the model, where it has none."""
+        shape, dtype = self.shape(value), self.dtype(value)
+        if value.type is None and dtype is not None:
+            value.dtype = dtype
+        if value.shape is None and value.type is not None and shape is not None:
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
+
     def learn(self, nodes: Iterable[ir.Node]) -> None:
         """Work out the facts of the outputs of these nodes, which are in order."""
         for node in nodes:
