@@ -1,0 +1,35 @@
+"""Unpack the headers of one pinned conda-forge package: `python fetch_headers.py NAME FOLDER`.
+
+No wheel ships them. They are the same on every platform, so the linux-64 packages serve all.
+"""
+
+import asyncio
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from rattler import Client
+from rattler.package_streaming import download_and_extract
+
+CHANNEL = "https://conda.anaconda.org/conda-forge/linux-64"
+PACKAGES = {
+    "highway": ("libhwy-1.4.0-h10be129_0", "8b70955d5e9a49d08945d4f8e2eab855b2efa5fce9cb9bc5e75d86764e6f2f38"),
+    "onnxruntime": (
+        "onnxruntime-cpp-1.20.1-h641f3bf_0_cpu",
+        "7f922be30f5aa09c14ca836f69dc31114d20fbcc44271eb7b4ee4a73c3693541",
+    ),
+}
+
+
+def fetch(name: str, folder: Path) -> None:
+    package, sha256 = PACKAGES[name]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        unpacked = Path(scratch, "package")
+        asyncio.run(download_and_extract(Client(), f"{CHANNEL}/{package}.conda", unpacked, bytes.fromhex(sha256)))
+        shutil.move(unpacked / "include", folder)
+
+
+if __name__ == "__main__":
+    fetch(sys.argv[1], Path(sys.argv[2]))

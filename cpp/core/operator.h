@@ -1,0 +1,122 @@
+// What an operator declares, and what a front end gives it. Both front ends run any `Operator` the same way.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "core/isa.h"
+#include "core/tensor.h"
+#include "core/threads.h"
+
+namespace ortops {
+
+// The highest `revision` of a node that these kernels compute correctly.
+inline constexpr int64_t kRevision = 1;
+
+// No operator has a string attribute: that alternative describes a value of any other kind, for the error.
+using Attribute = std::variant<int64_t, float, Dims, std::string>;
+
+class Call;
+
+// ortops/_operators declares the same names, order and defaults; a test keeps the two equal.
+struct Operator {
+  struct Input {
+    std::string_view name;
+    std::string_view alias = {};  // what ortops.torch calls it, if that differs
+  };
+  struct Output {
+    std::string_view name;
+    std::optional<DType> dtype = {};  // the type of the first input, if not given
+  };
+  struct Setting {
+    std::string_view name;
+    Attribute fallback;
+    std::string_view alias = {};
+  };
+
+  const char* name;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  std::vector<Setting> attributes;
+  // Checks everything, asks for the outputs and launches the kernel.
+  void (*run)(Call&);
+};
+
+// A backward operator that takes `grad`, then all that `forward` takes, and by default computes its first output.
+Operator gradient_of(Operator forward, const char* name, std::vector<Operator::Output> outputs, void (*run)(Call&));
+
+// A front end's part of one call.
+class Host : public Threads {
+ public:
+  // Contiguous memory for an output, or null if nobody takes it or the call is only being checked.
+  virtual void* allocate(size_t output, DType dtype, const Dims& shape) = 0;
+  // Runs `kernel(context)`, unless the call is only being checked.
+  virtual void launch(void (*kernel)(void*), void* context) { kernel(context); }
+};
+
+// One call of an operator. Each accessor checks what it returns, and throws an error that names the argument.
+class Call {
+ public:
+  Call(const Operator& op, const std::vector<Tensor>& inputs, const std::vector<Attribute>& attributes, Isa isa,
+       Host& host)
+      : op_(op), inputs_(inputs), attributes_(attributes), isa_(isa), host_(host), made_(op.outputs.size()) {}
+
+  // Errors leave this with the operator's name in front.
+  void run();
+
+  [[nodiscard]] const Tensor& input(std::string_view name) const;   // may be absent
+  [[nodiscard]] const Tensor& floats(std::string_view name) const;  // float32, float16 or bfloat16
+  [[nodiscard]] const Tensor& floats_like(std::string_view name, std::string_view other) const;
+  [[nodiscard]] const Tensor& integer_tensor(std::string_view name) const;
+
+  [[nodiscard]] int64_t integer(std::string_view name) const;
+  [[nodiscard]] int64_t integer(std::string_view name, int64_t lowest, int64_t highest) const;
+  [[nodiscard]] bool flag(std::string_view name) const { return integer(name, 0, 1) != 0; }
+  [[nodiscard]] float real(std::string_view name) const;
+  [[nodiscard]] const Dims& integers(std::string_view name) const;
+
+  void expect_type(std::string_view name, std::initializer_list<DType> allowed) const;
+  void expect_rank(std::string_view name, size_t rank, std::string_view axes) const;
+  void expect_shape(std::string_view name, const Dims& shape, std::string_view axes = {}) const;
+  // The input as a view of that shape, or an absent tensor.
+  [[nodiscard]] Tensor broadcast(std::string_view name, const Dims& shape, std::string_view axes = {}) const;
+  [[noreturn]] void reject(std::string_view name, const std::string& expected, const std::string& got) const;
+  [[noreturn]] void reject(std::string_view name, const std::string& expected, float got) const;
+
+  // Absent if the attribute `wanted` leaves this output out.
+  Tensor output(std::string_view name, const Dims& shape);
+
+  template <class Args>
+  void launch(const Kernel<Args>* kernels, const Args& args) {
+    struct Bound {
+      Kernel<Args> kernel;
+      const Args& args;
+      Threads& threads;
+    } bound{kernels[static_cast<size_t>(isa_)], args, host_};
+    host_.launch(
+        [](void* context) {
+          const Bound& call = *static_cast<Bound*>(context);
+          call.kernel(call.args, call.threads);
+        },
+        &bound);
+  }
+
+ private:
+  template <class T>
+  const T& attribute(std::string_view name) const;
+  [[nodiscard]] std::string label(std::string_view name) const;
+  [[nodiscard]] DType output_dtype(size_t index) const;
+
+  const Operator& op_;
+  const std::vector<Tensor>& inputs_;
+  const std::vector<Attribute>& attributes_;
+  Isa isa_;
+  Host& host_;
+  std::vector<bool> made_;
+};
+
+}  // namespace ortops

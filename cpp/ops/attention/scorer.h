@@ -1,0 +1,64 @@
+// The scores of one tile, computed to the same bits by the forward and the backward pass:
+//   s = (scale * q) . k;  s = softcap * tanh(s / softcap);  s += bias - slope * |pos - j|;  s = -inf where hidden
+#pragma once
+
+#include "ops/attention/visibility.h"
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+
+// Rows of float32 that are padded to whole vectors.
+struct Rows {
+  const float* data;
+  int64_t stride;
+};
+
+// A block's rows of a tensor shaped like the queries, to and from scratch with padded rows.
+void read_query_rows(const Unit& unit, const Block& block, const Tensor& from, float* to, float factor = 1);
+void write_query_rows(const Unit& unit, const Block& block, const float* from, const Tensor& to, float factor = 1);
+
+// A tile's rows of the keys or values. They are used in place if they can be and, when `reused`, are also aligned and
+// adjacent: rows far apart fall into the same few cache sets.
+Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reused, float* scratch);
+
+// Scratch for one thread.
+class Scorer {
+ public:
+  Scorer(const AttentionInputs& in, const Visibility& visibility);
+
+  void load_keys(const Unit& unit, int64_t tile);
+
+  // Whether the loaded tile's bias is so far below `floors`, a lower bound on each row's maximum, that every
+  // probability in it is exactly 0. Skipping such a tile changes no bit.
+  bool is_negligible(const Block& block, const TileView& view, const float* queries, const float* floors);
+
+  // Fills the span of `scores`, whose rows are kTile apart. `cap_slopes` takes the derivative of the soft cap.
+  void score(const Unit& unit, const Block& block, const TileView& view, const float* queries, float* scores,
+             float* cap_slopes = nullptr);
+
+  // A word of kept keys for each row.
+  const uint64_t* dropout_words(const Unit& unit, const Block& block, int64_t tile);
+
+ private:
+  void add_bias(const Unit& unit, const Block& block, const TileView& view, float* scores);
+  void add_alibi(const Unit& unit, const Block& block, const TileView& view, float* scores) const;
+
+  const AttentionInputs& in_;
+  const Visibility& visibility_;
+  Buffer<float> keys_;  // transposed: [width, kTile]
+  Buffer<float> bias_;
+  int64_t loaded_keys_ = 0;
+  float key_norm_ = -1;  // not known yet
+  uint64_t words_[kTile] = {};
+};
+
+// Calls `body(row, column, index)` for each vector of a span.
+template <class Body>
+HWY_INLINE void for_each_score(int64_t rows, Range span, const Body& body) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t c = span.begin; c < span.end; c += kLanes) body(r, c, r * kTile + c);
+  }
+}
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS

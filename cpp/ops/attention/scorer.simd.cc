@@ -1,0 +1,155 @@
+#include "ops/attention/scorer.h"
+
+#include <cmath>
+
+#include "simd/blocks.h"
+#include "simd/math.h"
+#include "simd/matmul.h"
+#include "simd/philox.h"
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+namespace {
+
+float euclidean_norm(const float* data, int64_t rows, int64_t columns, int64_t stride) {
+  Vec squares = zeros();
+  for (int64_t r = 0; r < rows; ++r) {
+    Vec row = zeros();
+    for (int64_t c = 0; c < columns; c += kLanes)
+      row = hn::MulAdd(load(data + r * stride + c), load(data + r * stride + c), row);
+    squares = squares + row;
+  }
+  return std::sqrt(hn::ReduceSum(kF, squares));
+}
+
+}  // namespace
+
+void read_query_rows(const Unit& unit, const Block& block, const Tensor& from, float* to, float factor) {
+  const int64_t stride = round_up(from.shape[3], kLanes);
+  for (int64_t head = 0; head < block.heads; ++head) {
+    read_padded(unit.query_rows(from, block, head), block.queries, from.shape[3], to + head * block.queries * stride,
+                factor);
+  }
+}
+
+void write_query_rows(const Unit& unit, const Block& block, const float* from, const Tensor& to, float factor) {
+  if (!to.present()) return;
+  const int64_t stride = round_up(to.shape[3], kLanes);
+  for (int64_t head = 0; head < block.heads; ++head) {
+    write_block(from + head * block.queries * stride, stride, block.queries, to.shape[3],
+                unit.query_rows(to, block, head), factor);
+  }
+}
+
+Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reused, float* scratch) {
+  const Matrix rows = unit.key_rows(from, tile);
+  const int64_t width = from.shape[3];
+  const bool usable = rows.dtype == DType::kFloat32 && rows.column_stride == 1 && width % kLanes == 0;
+  const bool tidy = rows.row_stride == width && reinterpret_cast<uintptr_t>(rows.data) % sizeof(Vec) == 0;
+  if (usable && (tidy || !reused)) return {rows.as<float>(), rows.row_stride};
+  read_padded(rows, unit.keys_in(tile), width, scratch);
+  return {scratch, round_up(width, kLanes)};
+}
+
+Scorer::Scorer(const AttentionInputs& in, const Visibility& visibility)
+    : in_(in), visibility_(visibility), keys_(in.width(), kTile), bias_(in.bias.present() ? kTile : 0, kTile) {
+  // The tail of a span is hidden afterwards, but it is read.
+  if (in.bias.present()) std::fill_n(bias_.get(), kTile * kTile, 0.0F);
+}
+
+void Scorer::load_keys(const Unit& unit, int64_t tile) {
+  loaded_keys_ = unit.keys_in(tile);
+  key_norm_ = -1;
+  read_transposed(unit.key_rows(in_.key, tile), loaded_keys_, in_.width(), keys_.get(), kTile);
+}
+
+bool Scorer::is_negligible(const Block& block, const TileView& view, const float* queries, const float* floors) {
+  if (!view.faint() || in_.slopes.present()) return false;
+  if (key_norm_ < 0) key_norm_ = euclidean_norm(keys_.get(), in_.width(), loaded_keys_, kTile);
+  // No score exceeds the product of the norms. A NaN or an infinity in either fails the comparison below.
+  const int64_t stride = round_up(in_.width(), kLanes);
+  const auto fits_under = [&](float floor, float query_norm) {
+    constexpr float kUnderflow = 128;
+    constexpr float kRoundingRoom = 1.01F;
+    return view.bias_peak / kRoundingRoom + query_norm * key_norm_ * kRoundingRoom + kUnderflow < floor;
+  };
+  if (fits_under(*std::min_element(floors, floors + block.rows()),
+                 euclidean_norm(queries, block.rows(), stride, stride)))
+    return true;
+  for (int64_t r = 0; r < block.rows(); ++r) {
+    if (!fits_under(floors[r], euclidean_norm(queries + r * stride, 1, stride, stride))) return false;
+  }
+  return true;
+}
+
+void Scorer::score(const Unit& unit, const Block& block, const TileView& view, const float* queries, float* scores,
+                   float* cap_slopes) {
+  multiply({.a = queries,
+            .a_row_stride = round_up(in_.width(), kLanes),
+            .a_depth_stride = 1,
+            .b = keys_.get() + view.span.begin,
+            .b_stride = kTile,
+            .c = scores + view.span.begin,
+            .c_stride = kTile,
+            .rows = block.rows(),
+            .columns = view.span.size(),
+            .depth = in_.width(),
+            .accumulate = false});
+  if (in_.softcap != 0) {
+    const Vec cap = splat(in_.softcap);
+    for_each_score(block.rows(), view.span, [&](int64_t, int64_t, int64_t i) ORTOPS_INLINE {
+      const Vec squashed = tanh(load(scores + i) / cap);
+      store(squashed * cap, scores + i);
+      if (cap_slopes != nullptr) store(hn::NegMulAdd(squashed, squashed, splat(1)), cap_slopes + i);
+    });
+  }
+  if (view.adds_bias) add_bias(unit, block, view, scores);
+  if (in_.slopes.present()) add_alibi(unit, block, view, scores);
+  if (view.hides_some) {
+    visibility_.visible_words(unit, block, view, words_);
+    for_each_score(block.rows(), view.span, [&](int64_t r, int64_t c, int64_t i) ORTOPS_INLINE {
+      store(hn::IfThenElse(mask_from_bits(words_[r] >> c), load(scores + i), splat(-kInfinity)), scores + i);
+    });
+  }
+}
+
+void Scorer::add_bias(const Unit& unit, const Block& block, const TileView& view, float* scores) {
+  const int64_t stride = in_.bias.row_stride == 0 ? 0 : kTile;
+  float* bias = bias_.get();
+  for (int64_t head = 0; head < block.heads; ++head, scores += block.queries * kTile) {
+    const Matrix plane = in_.bias.plane(unit.sequence.batch, block.first_head + head);
+    read_block(plane.at(block.first_query, view.tile * kTile), stride == 0 ? 1 : block.queries, loaded_keys_, bias,
+               kTile);
+    for_each_score(block.queries, view.span, [&](int64_t r, int64_t c, int64_t i) ORTOPS_INLINE {
+      store(load(scores + i) + load(bias + r * stride + c), scores + i);
+    });
+  }
+}
+
+void Scorer::add_alibi(const Unit& unit, const Block& block, const TileView& view, float* scores) const {
+  const int64_t top = visibility_.position(unit, block.first_query, view.tile);
+  for (int64_t head = 0; head < block.heads; ++head, scores += block.queries * kTile) {
+    const Vec slope =
+        splat(read_one(in_.slopes, in_.slopes.offset_of(unit.sequence.batch * in_.heads() + block.first_head + head)));
+    for_each_score(block.queries, view.span, [&](int64_t r, int64_t c, int64_t i) ORTOPS_INLINE {
+      const Vec distance = hn::Abs(hn::Iota(kF, 0) - splat(static_cast<float>(top + r - c)));
+      store(hn::NegMulAdd(slope, distance, load(scores + i)), scores + i);
+    });
+  }
+}
+
+const uint64_t* Scorer::dropout_words(const Unit& unit, const Block& block, int64_t tile) {
+  const Sequence& sequence = unit.sequence;
+  uint64_t firsts[kTile];
+  for (int64_t head = 0; head < block.heads; ++head) {
+    const uint64_t first_row = (block.first_head + head) * sequence.queries + block.first_query;
+    for (int64_t i = 0; i < block.queries; ++i) {
+      firsts[head * block.queries + i] = sequence.first_probability + (first_row + i) * sequence.keys + tile * kTile;
+    }
+  }
+  mask_words(in_.dropout, firsts, block.rows(), words_);
+  return words_;
+}
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS

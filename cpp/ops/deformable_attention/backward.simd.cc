@@ -1,0 +1,199 @@
+// For each corner c of a point, with dot_c = grad . value[pixel_c]:
+//   grad_value[pixel_c] += share_c * grad
+//   grad_weight = the bilinear blend of the four dots;  grad_location = weight * side * that blend's slope
+//
+// The value gradient is a scatter. A task owns one (batch, head) slice of it and adds in the order of the queries, so
+// there are no atomics and the bits never vary. That limits the pass to B * H threads. A point that does not count
+// reads zeros, scatters into a row that nobody reads, and gets gradients of exactly zero.
+//
+// Scratch per thread: one head's packed values and float32 value gradient.
+#include <algorithm>
+
+#include "ops/deformable_attention/sampler.h"
+#include "simd/blocks.h"
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+namespace {
+
+struct Scatter {
+  const uint64_t* values;  // null if no dot is wanted
+  const uint64_t* sums;    // null if the value gradient is not
+  const float* shares;
+  const float* grads;  // padded rows
+  float* dots;         // a vector per corner, still to be summed across lanes
+  int64_t capacity;
+  int64_t points;
+  int64_t queries;
+  int64_t channels;
+};
+
+template <class T, int kCorners, bool kDots, bool kSums>
+HWY_NOINLINE void scatter(const Scatter job) {
+  for (int64_t q = 0; q < job.queries; ++q) {
+    const float* grad = job.grads + q * round_up(job.channels, kLanes);
+    for (int64_t point = q * job.points; point < (q + 1) * job.points; ++point) {
+      const T* values[kCorners];
+      float* sums[kCorners];
+      Vec shares[kCorners];
+      Vec dots[kCorners];
+      HWY_UNROLL(4)
+      for (int corner = 0; corner < kCorners; ++corner) {
+        const int64_t at = corner * job.capacity + point;
+        values[corner] = kDots ? at_address<const T>(job.values[at]) : nullptr;
+        sums[corner] = kSums ? at_address<float>(job.sums[at]) : nullptr;
+        shares[corner] = splat(job.shares[at]);
+        dots[corner] = zeros();
+      }
+      for_each_vector(job.channels, [&](int64_t c, auto lanes) ORTOPS_INLINE {
+        const Vec incoming = load(grad + c);
+        HWY_UNROLL(4)
+        for (int corner = 0; corner < kCorners; ++corner) {
+          if constexpr (kDots) dots[corner] = hn::MulAdd(incoming, lanes.load(values[corner] + c), dots[corner]);
+          if constexpr (kSums) store(hn::MulAdd(incoming, shares[corner], load(sums[corner] + c)), sums[corner] + c);
+        }
+      });
+      HWY_UNROLL(4)
+      for (int corner = 0; corner < kCorners; ++corner) {
+        if constexpr (kDots) store(dots[corner], job.dots + (corner * job.capacity + point) * kLanes);
+      }
+    }
+  }
+}
+
+template <class T, int kCorners>
+void scatter_wanted(const Scatter& job) {
+  if (job.values == nullptr) {
+    scatter<T, kCorners, false, true>(job);
+  } else if (job.sums == nullptr) {
+    scatter<T, kCorners, true, false>(job);
+  } else {
+    scatter<T, kCorners, true, true>(job);
+  }
+}
+
+class Worker {
+ public:
+  Worker(const DeformableGradArgs& args, const ValuePacking& packing)
+      : args_(args),
+        in_(args.in),
+        packing_(packing),
+        sampler_(in_),
+        capacity_(sampler_.capacity()),
+        stride_(round_up(in_.channels(), kLanes)),
+        wants_dots_(args.grad_locations.present() || args.grad_weights.present()),
+        copy_(wants_dots_ ? packing.bytes_per_head() : 0),
+        sums_(args.grad_value.present() ? in_.pixels() + 1 : 0, stride_),
+        zero_row_(stride_),
+        grads_(Sampler::queries_at_once(in_), stride_),
+        addresses_(8, capacity_),
+        dots_(4 * capacity_, kLanes),
+        point_grads_(3, capacity_) {
+    std::fill_n(zero_row_.get(), stride_, 0.0F);
+    std::fill_n(dots_.get(), 4 * capacity_ * kLanes, 0.0F);
+  }
+
+  void run(int64_t batch, int64_t head) {
+    const bool wants_sums = args_.grad_value.present();
+    if (wants_dots_ && packing_.bytes_per_head() > 0) packing_.pack(batch, head, 0, in_.pixels(), copy_.get());
+    if (wants_sums) std::fill_n(sums_.get(), (in_.pixels() + 1) * stride_, 0.0F);
+    const PixelTable sums{reinterpret_cast<std::byte*>(sums_.get()), stride_ * size_of(DType::kFloat32)};
+    const int64_t step = Sampler::queries_at_once(in_);
+    for (int64_t first = 0; first < in_.queries(); first += step) {
+      const int64_t queries = std::min(step, in_.queries() - first);
+      uint64_t* value_rows = wants_dots_ ? addresses_.get() : nullptr;
+      uint64_t* sum_rows = wants_sums ? &addresses_[4 * capacity_] : nullptr;
+      sampler_.locate(batch, head, first, queries);
+      if (wants_dots_) sampler_.address(packing_.table(batch, head, copy_.get()), zero_row_.get(), value_rows);
+      if (wants_sums) sampler_.address(sums, &sums_[in_.pixels() * stride_], sum_rows);
+      read_padded(head_rows(args_.grad, batch, head).at(first), queries, in_.channels(), grads_.get());
+      prefetch_rows(args_.grad, batch, head, first + step, first + 2 * step, in_.channels());
+      const Scatter job{value_rows, sum_rows,     sampler_.shares(), grads_.get(),  dots_.get(),
+                        capacity_,  in_.points(), queries,           in_.channels()};
+      with_float_type(in_.value.dtype,
+                      [&]<class T>(T) { (in_.discrete ? scatter_wanted<T, 1> : scatter_wanted<T, 4>)(job); });
+      if (wants_dots_) write_point_gradients(batch, head, first, queries);
+    }
+    if (wants_sums)
+      write_block(sums_.get(), stride_, in_.pixels(), in_.channels(), head_rows(args_.grad_value, batch, head));
+  }
+
+ private:
+  void write_point_gradients(int64_t batch, int64_t head, int64_t first_query, int64_t queries) {
+    float* weight_grads = point_grads_.get();
+    float* location_grads = weight_grads + capacity_;
+    for (int64_t i = 0; i < queries * in_.points(); i += kLanes) {
+      Vec dots[4];
+      Mask counts = hn::MaskFalse(kF);
+      for (int64_t corner = 0; corner < sampler_.corners(); ++corner) {
+        const int64_t at = corner * capacity_ + i;
+        const Mask inside = hn::RebindMask(kF, hn::LoadU(kI, sampler_.pixels() + at) > hn::Set(kI, -1));
+        dots[corner] = hn::IfThenElseZero(inside, sum_each(&dots_[at * kLanes]));
+        counts = hn::Or(counts, inside);
+      }
+      if (in_.discrete) {
+        store(dots[0], weight_grads + i);
+        hn::StoreInterleaved2(zeros(), zeros(), kF, location_grads + 2 * i);
+        continue;
+      }
+      const Vec dx = load(sampler_.x_fractions() + i);
+      const Vec dy = load(sampler_.y_fractions() + i);
+      const auto blend = [](Vec from, Vec to, Vec fraction)
+                             ORTOPS_INLINE { return hn::MulAdd(to, fraction, from * (splat(1) - fraction)); };
+      const Vec top = blend(dots[0], dots[1], dx);
+      const Vec bottom = blend(dots[2], dots[3], dx);
+      const Vec weight = load(sampler_.weights() + i);
+      const Vec along_x = blend(dots[1] - dots[0], dots[3] - dots[2], dy) * weight * load(sampler_.widths() + i);
+      const Vec along_y = (bottom - top) * weight * load(sampler_.heights() + i);
+      store(hn::IfThenElseZero(counts, blend(top, bottom, dy)), weight_grads + i);
+      hn::StoreInterleaved2(hn::IfThenElseZero(counts, along_x), hn::IfThenElseZero(counts, along_y), kF,
+                            location_grads + 2 * i);
+    }
+    const auto write = [&](const float* from, int64_t per_query, const Tensor& to) {
+      if (!to.present()) return;
+      Matrix rows = head_rows(to, batch, head).at(first_query);
+      rows.column_stride = 1;
+      write_block(from, per_query, queries, per_query, rows);
+      prefetch_rows(to, batch, head, first_query + queries, first_query + 2 * queries, per_query);
+    };
+    write(weight_grads, in_.points(), args_.grad_weights);
+    write(location_grads, 2 * in_.points(), args_.grad_locations);
+  }
+
+  const DeformableGradArgs& args_;
+  const DeformableInputs& in_;
+  const ValuePacking& packing_;
+  Sampler sampler_;
+  int64_t capacity_;
+  int64_t stride_;
+  bool wants_dots_;
+  Buffer<std::byte> copy_;
+  Buffer<float> sums_;
+  Buffer<float> zero_row_;
+  Buffer<float> grads_;
+  Buffer<uint64_t> addresses_;
+  Buffer<float> dots_;
+  Buffer<float> point_grads_;
+};
+
+}  // namespace
+
+void deformable_attention_grad(const DeformableGradArgs& args, Threads& threads) {
+  const DeformableInputs& in = args.in;
+  if (in.value.size() == 0 || in.weights.size() == 0) {
+    for (const Tensor* gradient : {&args.grad_value, &args.grad_locations, &args.grad_weights})
+      gradient->fill_with_zeros();
+    return;
+  }
+  if (!args.grad_value.present() && !args.grad_locations.present() && !args.grad_weights.present()) return;
+  const ValuePacking packing(in);
+  const double cycles = static_cast<double>(in.weights.size()) * static_cast<double>(16 + in.channels()) +
+                        static_cast<double>(in.value.size());
+  threads.run(in.batch() * in.heads(), cycles, [&](Tasks& tasks) {
+    Worker worker(args, packing);
+    for (int64_t task = 0; tasks.take(task);) worker.run(task / in.heads(), task % in.heads());
+  });
+}
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS

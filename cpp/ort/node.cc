@@ -1,0 +1,111 @@
+#include "ort/node.h"
+
+#include <algorithm>
+#include <memory>
+#include <thread>
+
+#include "core/errors.h"
+
+namespace ortops::ort {
+namespace {
+
+// The API reads an attribute only by its type, so each is tried: a value of the wrong type must not pass for absent.
+Attribute read_attribute(const OrtApi& api, const OrtKernelInfo* info, const std::string& name,
+                         const Attribute& fallback) {
+  const char* key = name.c_str();
+  if (int64_t value = 0; succeeded(api, api.KernelInfoGetAttribute_int64(info, key, &value))) return value;
+  if (float value = 0; succeeded(api, api.KernelInfoGetAttribute_float(info, key, &value))) return value;
+  size_t size = 0;
+  if (succeeded(api, api.KernelInfoGetAttribute_string(info, key, nullptr, &size))) return "a string";
+  if (!succeeded(api, api.KernelInfoGetAttributeArray_int64(info, key, nullptr, &size))) {
+    return succeeded(api, api.KernelInfoGetAttributeArray_float(info, key, nullptr, &size)) ? "a list of floats"
+                                                                                            : fallback;
+  }
+  if (size == 0) return "an empty list or a value of another type";
+  Dims values(size);
+  check(api, api.KernelInfoGetAttributeArray_int64(info, key, values.data(), &size));
+  return values;
+}
+
+class SessionHost final : public Host {
+ public:
+  SessionHost(const OrtApi& api, OrtKernelContext* context) : api_(api), context_(context) {
+    check(api, api.KernelContext_GetInputCount(context, &inputs_));
+    check(api, api.KernelContext_GetOutputCount(context, &outputs_));
+  }
+
+  [[nodiscard]] Tensor input(size_t index) const {
+    const OrtValue* value = nullptr;
+    if (index < inputs_) check(api_, api_.KernelContext_GetInput(context_, index, &value));
+    if (value == nullptr) return {};
+    OrtTensorTypeAndShapeInfo* raw = nullptr;
+    check(api_, api_.GetTensorTypeAndShape(value, &raw));
+    const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(api_.ReleaseTensorTypeAndShapeInfo)> info(
+        raw, api_.ReleaseTensorTypeAndShapeInfo);
+    ONNXTensorElementDataType type{};
+    size_t rank = 0;
+    check(api_, api_.GetTensorElementType(raw, &type));
+    check(api_, api_.GetDimensionsCount(raw, &rank));
+    Dims shape(rank);
+    check(api_, api_.GetDimensions(raw, shape.data(), rank));
+    void* data = nullptr;
+    check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
+    return Tensor::contiguous(data, static_cast<DType>(type), std::move(shape));
+  }
+
+  void* allocate(size_t output, DType /*dtype*/, const Dims& shape) override {
+    OrtValue* value = nullptr;
+    void* data = nullptr;
+    if (output < outputs_)
+      check(api_, api_.KernelContext_GetOutput(context_, output, shape.data(), shape.size(), &value));
+    if (value != nullptr) check(api_, api_.GetTensorMutableData(value, &data));
+    return data;
+  }
+
+  // The runtime does not tell its pool's size. Slots beyond it find no task left and return at once.
+  [[nodiscard]] int64_t limit() const override {
+    static const int64_t kCores = std::max(2U, std::thread::hardware_concurrency());
+    return kCores;
+  }
+
+ private:
+  void spread(int64_t slots, void (*slot)(void*), void* context) override {
+    std::pair bound(slot, context);
+    const auto call = [](void* data, size_t) {
+      const auto& [function, argument] = *static_cast<decltype(bound)*>(data);
+      function(argument);
+    };
+    check(api_, api_.KernelContext_ParallelFor(context_, call, slots, 0, &bound));
+  }
+
+  const OrtApi& api_;
+  OrtKernelContext* context_;
+  size_t inputs_ = 0;
+  size_t outputs_ = 0;
+};
+
+}  // namespace
+
+Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info) : op_(op), api_(api), isa_(chosen_isa()) {
+  const Attribute revision = read_attribute(api, info, "revision", kRevision);
+  const auto* number = std::get_if<int64_t>(&revision);
+  if (number == nullptr || *number < 1 || *number > kRevision) {
+    throw ValueError(std::string(op.name) + ": revision: expected an integer from 1 to " + std::to_string(kRevision) +
+                     ", got " + (number == nullptr ? "another type" : std::to_string(*number)) +
+                     ". If a newer ortops wrote this model, upgrade ortops to run it");
+  }
+  for (const Operator::Setting& setting : op.attributes) {
+    attributes_.push_back(read_attribute(api, info, std::string(setting.name), setting.fallback));
+  }
+}
+
+OrtStatus* Node::compute(OrtKernelContext* context) const noexcept {
+  return guarded(api_, [&] {
+    SessionHost host(api_, context);
+    std::vector<Tensor> inputs(op_.inputs.size());
+    for (size_t index = 0; index < inputs.size(); ++index) inputs[index] = host.input(index);
+    Call(op_, inputs, attributes_, isa_, host).run();
+  });
+}
+
+}  // namespace ortops::ort

@@ -1,0 +1,26 @@
+// One node of a session.
+#pragma once
+
+#include <vector>
+
+#include "core/operator.h"
+#include "ort/api.h"
+
+namespace ortops::ort {
+
+class Node {
+ public:
+  // Throws if the node is of a newer revision. Every other fault shows when it runs.
+  Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info);
+
+  // Several threads may be in here at once.
+  OrtStatus* compute(OrtKernelContext* context) const noexcept;
+
+ private:
+  const Operator& op_;
+  const OrtApi& api_;
+  Isa isa_;
+  std::vector<Attribute> attributes_;
+};
+
+}  // namespace ortops::ort

@@ -1,0 +1,138 @@
+// `ortops._native`: runs any operator on memory that Python describes. It does not link to PyTorch.
+#include <pthread.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+#include "core/buffer.h"
+#include "core/errors.h"
+#include "ops/registry.h"
+
+namespace py = pybind11;
+
+namespace ortops {
+namespace {
+
+// `torch_parallel_for` of PyTorch's stable C interface. A pool of our own would compete with its spinning threads.
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                                void*);
+
+// All are set and read under the GIL.
+ParallelFor parallel_for = nullptr;
+std::optional<Isa> active_isa;
+// OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+bool forked = false;
+
+Isa isa() {
+  if (!active_isa) active_isa = chosen_isa();
+  return *active_isa;
+}
+
+class PythonHost final : public Host {
+ public:
+  PythonHost(py::object allocator, int64_t threads)
+      : allocator_(std::move(allocator)),
+        parallel_for_(parallel_for),
+        threads_(forked || parallel_for == nullptr ? 1 : threads) {}
+
+  void* allocate(size_t output, DType dtype, const Dims& shape) override {
+    if (allocator_.is_none()) return nullptr;
+    void* data = PyLong_AsVoidPtr(allocator_(output, static_cast<int>(dtype), shape).ptr());
+    prefer_huge_pages(data, element_count(shape) * size_of(dtype));
+    return data;
+  }
+
+  void launch(void (*kernel)(void*), void* context) override {
+    if (allocator_.is_none()) return;
+    const py::gil_scoped_release unlocked;
+    kernel(context);
+  }
+
+  [[nodiscard]] int64_t limit() const override { return threads_; }
+
+ private:
+  void spread(int64_t slots, void (*slot)(void*), void* context) override {
+    std::pair bound(slot, context);
+    const auto call = [](int64_t, int64_t, void* data) {
+      const auto& [function, argument] = *static_cast<decltype(bound)*>(data);
+      function(argument);
+    };
+    if (parallel_for_(0, slots, 1, call, &bound) != 0) throw std::runtime_error("PyTorch's thread pool failed");
+  }
+
+  py::object allocator_;
+  ParallelFor parallel_for_;
+  int64_t threads_;
+};
+
+const Operator& find_operator(std::string_view name) {
+  const auto found = std::ranges::find_if(operators(), [&](const Operator& op) { return op.name == name; });
+  if (found == operators().end()) throw ValueError("unknown operator " + std::string(name));
+  return *found;
+}
+
+using Description = std::tuple<py::int_, int32_t, Dims, Dims>;  // address, ONNX type, shape, strides
+
+void run(std::string_view name, std::vector<std::optional<Description>> described, const py::sequence& settings,
+         py::object allocator, int64_t threads) {
+  const Operator& op = find_operator(name);
+  std::vector<Tensor> inputs(op.inputs.size());
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    auto& description = described.at(index);
+    if (!description) continue;
+    auto& [address, dtype, shape, strides] = *description;
+    inputs[index] = {PyLong_AsVoidPtr(address.ptr()), static_cast<DType>(dtype), std::move(shape), std::move(strides)};
+  }
+  std::vector<Attribute> attributes;
+  attributes.reserve(op.attributes.size());
+  for (const Operator::Setting& setting : op.attributes) {
+    const py::object given = settings[attributes.size()];
+    attributes.push_back(std::visit([&]<class T>(const T&) { return Attribute(given.cast<T>()); }, setting.fallback));
+  }
+  PythonHost host(std::move(allocator), threads);
+  Call(op, inputs, attributes, isa(), host).run();
+}
+
+py::dict signatures() {
+  py::dict all;
+  for (const Operator& op : operators()) {
+    py::list inputs;
+    py::list outputs;
+    py::dict attributes;
+    for (const auto& input : op.inputs) inputs.append(input.name);
+    for (const auto& output : op.outputs) outputs.append(output.name);
+    for (const auto& setting : op.attributes) attributes[py::cast(setting.name)] = setting.fallback;
+    all[op.name] = py::make_tuple(inputs, outputs, attributes);
+  }
+  return all;
+}
+
+}  // namespace
+}  // namespace ortops
+
+// ortops/_native.pyi documents each function.
+PYBIND11_MODULE(_native, module) {  // NOLINT
+  using namespace ortops;
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const TypeError& wrong_type) {
+      py::set_error(PyExc_TypeError, wrong_type.what());
+    }
+  });
+  module.attr("REVISION") = kRevision;
+  module.def("run", run);
+  module.def("signatures", signatures);
+  module.def("use_parallel_for", [](const py::int_& address) {
+    parallel_for = reinterpret_cast<ParallelFor>(PyLong_AsVoidPtr(address.ptr()));
+  });
+  module.def("instruction_set", [] { return to_string(isa()); });
+  module.def("instruction_sets", [] {
+    py::list names;
+    for (const Isa supported : supported_isas()) names.append(to_string(supported));
+    return names;
+  });
+  module.def("choose_instruction_set", [] { active_isa = chosen_isa(); });
+}

@@ -1,0 +1,30 @@
+// The matrix product of blocks that fit the first two cache levels.
+#pragma once
+
+#include "simd/vector.h"
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+
+// C[rows, columns] = A[rows, depth] B[depth, columns], or C += that. `columns` is a whole number of vectors.
+//
+// A is read one element at a time, so swapping its strides transposes it for free. Each element of the product is
+// summed in the order of `depth`, from zero, however the block is cut into register tiles.
+struct Product {
+  const float* a;
+  int64_t a_row_stride;
+  int64_t a_depth_stride;
+  const float* b;
+  int64_t b_stride;
+  float* c;
+  int64_t c_stride;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  bool accumulate;
+};
+
+void multiply(const Product& product);
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS

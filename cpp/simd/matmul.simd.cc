@@ -1,0 +1,99 @@
+#include "simd/matmul.h"
+
+#include <algorithm>
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+namespace {
+
+// A register tile holds rows x vectors sums, one row of B and one element of A; without FMA, a product too.
+constexpr int kMostVectors = kRegisters / 8;
+constexpr int kSumRegisters = kRegisters * 3 / 4;
+// Each row of A takes a general register.
+constexpr int most_rows(int vectors) { return std::min(8, kSumRegisters / vectors); }
+
+template <int kRows, int kVectors>
+HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, float* c) {
+  Vec sums[kRows][kVectors];
+  HWY_UNROLL(8)
+  for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = zeros();
+  }
+  const int64_t row_stride = p.a_row_stride;
+  const int64_t depth_stride = p.a_depth_stride;
+  const int64_t b_stride = p.b_stride;
+  int64_t left = p.depth;
+  do {
+    Vec row[kVectors];
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      const Vec factor = splat(a[r * row_stride]);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, row[v], sums[r][v]);
+    }
+    a += depth_stride;
+    b += b_stride;
+  } while (--left > 0);
+
+  const int64_t c_stride = p.c_stride;
+  const auto finish = [&](auto accumulate) ORTOPS_INLINE {
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        float* target = c + r * c_stride + v * kLanes;
+        store(accumulate ? sums[r][v] + load(target) : sums[r][v], target);
+      }
+    }
+  };
+  if (p.accumulate) {
+    finish(std::true_type{});
+  } else {
+    finish(std::false_type{});
+  }
+}
+
+template <int kRows, int kVectors>
+HWY_NOINLINE void multiply_strips(const Product& p, int64_t row, int64_t strips, int64_t column) {
+  for (; strips > 0; --strips, row += kRows) {
+    multiply_tile<kRows, kVectors>(p, p.a + row * p.a_row_stride, p.b + column, p.c + row * p.c_stride + column);
+  }
+}
+
+// Strips differ by one row at most: a thin last one could not hide the latency of its sums.
+template <int kVectors>
+void multiply_panel(const Product& p, int64_t column) {
+  const int64_t strips = ceil_div(p.rows, most_rows(kVectors));
+  const int64_t height = ceil_div(p.rows, strips);
+  const int64_t tall = p.rows - strips * (height - 1);
+  const auto run = [&](int64_t rows, int64_t row, int64_t count) {
+    with_constant<most_rows(kVectors)>(rows, [&](auto k) { multiply_strips<k(), kVectors>(p, row, count, column); });
+  };
+  run(height, 0, tall);
+  if (tall < strips) run(height - 1, tall * height, strips - tall);
+}
+
+}  // namespace
+
+void multiply(const Product& p) {
+  if (p.rows == 0) return;
+  if (p.depth == 0) {
+    for (int64_t r = 0; r < p.rows && !p.accumulate; ++r) std::fill_n(p.c + r * p.c_stride, p.columns, 0.0F);
+    return;
+  }
+  for (int64_t column = 0; column < p.columns;) {
+    const int64_t left = (p.columns - column) / kLanes;
+    // Likewise, the last two panels share what is left.
+    const int64_t vectors = left > kMostVectors && left < int64_t{2} * kMostVectors
+                                ? (left + 1) / 2
+                                : std::min<int64_t>(left, kMostVectors);
+    with_constant<kMostVectors>(vectors, [&](auto k) { multiply_panel<k()>(p, column); });
+    column += vectors * kLanes;
+  }
+}
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS

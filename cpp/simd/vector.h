@@ -1,0 +1,138 @@
+// Highway, set up for the one instruction set that this translation unit is compiled for.
+//
+// The build passes no -m flags. Only code between ORTOPS_BEGIN_KERNELS and ORTOPS_END_KERNELS gets the instruction
+// set, and it lives in that set's namespace. An inline function from any other header is therefore baseline code in
+// every object, whichever copy the linker keeps. So include every header before ORTOPS_BEGIN_KERNELS.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "hwy/cache_control.h"
+#include "hwy/highway.h"
+
+#include "core/tensor.h"
+
+#define ORTOPS_BEGIN_KERNELS HWY_BEFORE_NAMESPACE();
+#define ORTOPS_END_KERNELS HWY_AFTER_NAMESPACE();
+// For a lambda that is the body of a vector loop.
+#define ORTOPS_INLINE __attribute__((always_inline)) HWY_ATTR
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::ScalableTag<float>;
+using Vec = hn::Vec<FloatTag>;
+using Mask = hn::Mask<FloatTag>;
+inline constexpr FloatTag kF;
+inline constexpr hn::RebindToSigned<FloatTag> kI;
+inline constexpr int64_t kLanes = hn::MaxLanes(kF);
+inline constexpr int64_t kRegisters = HWY_ARCH_X86 && kLanes < 16 ? 16 : 32;
+inline constexpr int64_t kCacheLine = 64;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+HWY_INLINE Vec splat(float value) { return hn::Set(kF, value); }
+HWY_INLINE Vec zeros() { return hn::Zero(kF); }
+
+// Lane i is on if bit i is.
+HWY_INLINE Mask mask_from_bits(uint64_t bits) {
+  uint8_t bytes[sizeof(bits)];
+  std::memcpy(bytes, &bits, sizeof(bits));
+  return hn::LoadMaskBits(kF, bytes);
+}
+
+// Booleans are read as uint8_t, and widen to zero or not zero.
+template <class V>
+HWY_INLINE Vec widen(V narrow) {
+  using T = hn::TFromV<V>;
+  if constexpr (std::is_same_v<T, float>) {
+    return narrow;
+  } else if constexpr (std::is_same_v<T, uint8_t>) {
+    return hn::ConvertTo(kF, hn::PromoteTo(kI, narrow));
+  } else {
+    return hn::PromoteTo(kF, narrow);
+  }
+}
+
+template <class T>
+HWY_INLINE auto narrow(Vec wide) {
+  if constexpr (std::is_same_v<T, float>) {
+    return wide;
+  } else {
+    return hn::DemoteTo(hn::Rebind<T, FloatTag>(), wide);
+  }
+}
+
+// `Whole` and `Part` move float32 lanes to and from memory of any of our types. A loop body written against either
+// serves both the full vectors of a row and its tail, and never touches memory past the end.
+struct Whole {
+  template <class T>
+  static HWY_INLINE Vec load(const T* from) {
+    return widen(hn::LoadU(hn::Rebind<T, FloatTag>(), from));
+  }
+  template <class T>
+  static HWY_INLINE void store(Vec value, T* to) {
+    hn::StoreU(narrow<T>(value), hn::Rebind<T, FloatTag>(), to);
+  }
+  // `value`, with `outside` in the lanes past the end.
+  static HWY_INLINE Vec within(Vec value, float /*outside*/) { return value; }
+};
+
+struct Part {
+  size_t count;
+
+  template <class T>
+  HWY_INLINE Vec load(const T* from) const {
+    return widen(hn::LoadN(hn::Rebind<T, FloatTag>(), from, count));
+  }
+  template <class T>
+  HWY_INLINE void store(Vec value, T* to) const {
+    hn::StoreN(narrow<T>(value), hn::Rebind<T, FloatTag>(), to, count);
+  }
+  [[nodiscard]] HWY_INLINE Vec within(Vec value, float outside) const {
+    return hn::IfThenElse(hn::FirstN(kF, count), value, splat(outside));
+  }
+};
+
+HWY_INLINE Vec load(const float* from) { return Whole::load(from); }
+HWY_INLINE void store(Vec value, float* to) { Whole::store(value, to); }
+
+// Calls `body(index, lanes)` for each vector of a row.
+template <class Body>
+HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, Whole{});
+  if (i < count) body(i, Part{static_cast<size_t>(count - i)});
+}
+
+// Calls `body(T{})` with the element type of a float tensor.
+template <class Body>
+HWY_INLINE void with_float_type(DType dtype, const Body& body) {
+  if (dtype == DType::kFloat32) {
+    body(float{});
+  } else if (dtype == DType::kFloat16) {
+    body(hwy::float16_t{});
+  } else {
+    body(hwy::bfloat16_t{});
+  }
+}
+
+// Calls `body(std::integral_constant<int, value>)` for a value from 1 to kMost.
+template <int kMost, class Body>
+HWY_INLINE void with_constant(int64_t value, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (value < kMost) return with_constant<kMost - 1>(value, body);
+  }
+  return body(std::integral_constant<int, kMost>{});
+}
+
+HWY_INLINE void prefetch(const void* data, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(data) + i);
+}
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS
