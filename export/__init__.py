@@ -1,0 +1,1 @@
+"""Export PyTorch models to ONNX with our operators."""

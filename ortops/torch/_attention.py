@@ -1,0 +1,226 @@
+"""`attention`, a drop-in for `F.scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortops._operators import ATTENTION, ATTENTION_GRAD
+from ortops._operators.attention import BHSD, BSHD, OPEN
+from ortops.torch import _arguments, _plain
+from ortops.torch._operator import Arguments, Gradient, Operator
+
+_NAME = ATTENTION.name
+_HEADS = ("query", "key", "value")
+
+
+def _outputs(a: Arguments) -> list[tuple[Sequence[int], torch.dtype]]:
+    query, key, value = ([a[name].shape[axis] for axis in a[f"{name}_perm"]] for name in _HEADS)
+    batch = next((shape[0] for shape in (query, key) if not (isinstance(shape[0], int) and shape[0] == 1)), value[0])
+    rows = (batch, query[1], query[2])
+    shape = [(*rows, value[3])[axis] for axis in a["output_perm"]]
+    return [(shape, a["query"].dtype), (rows, torch.float32), (rows, torch.float32), (shape, torch.float32)]
+
+
+def outputs_for_backward(dtype: torch.dtype) -> int:
+    """The `wanted` that saves the backward pass a second forward: the statistics, and a half output before rounding.
+
+    The backward subtracts two nearly equal numbers, one of them from the output, so the rounding would show.
+    """
+    return 0b0111 if dtype == torch.float32 else 0b1111
+
+
+def _gradients(grad: Tensor, a: Arguments, outputs: Sequence[Tensor], needed: Sequence[str]) -> Mapping[str, Tensor]:
+    wanted = outputs_for_backward(grad.dtype)
+    if a["wanted"] & wanted != wanted:
+        with torch.no_grad():
+            outputs = FORWARD(**{**a, "wanted": wanted})
+    saved = {"output": outputs[3 if wanted & 0b1000 else 0], "row_max": outputs[1], "row_sum": outputs[2]}
+    return BACKWARD.rule(grad, {**a, **saved}, (), needed)
+
+
+FORWARD = Operator(ATTENTION, _outputs, _plain.attention)
+BACKWARD = Gradient(ATTENTION_GRAD, float32=("bias", "sinks"))
+FORWARD.differentiate(_gradients, saves_outputs=True)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    layout: str = "BHSD",
+    window: tuple[int | None, int | None] | None = None,
+    align: str = "top_left",
+    cu_seqlens_q: Tensor | Sequence[int] | None = None,
+    cu_seqlens_k: Tensor | Sequence[int] | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    seed: int | Tensor | None = None,
+    offset: int = 0,
+) -> Tensor:
+    """`dropout(softmax(scale * query @ key.T + attn_mask)) @ value`, with no buffer of Sq x Skv in either pass.
+
+    True in a bool mask means visible, and a row with nothing visible gives zeros. Key and value may have fewer heads
+    than the query, whatever `enable_gqa` says. docs/attention.md describes the other arguments.
+    """
+    _arguments.expect_dense(_NAME, query=query, key=key, value=value)
+    _arguments.expect_dense_or_none(_NAME, attn_mask=attn_mask, alibi_slopes=alibi_slopes, sinks=sinks)
+    if (dtype := _arguments.autocast_dtype(query)) is not None:
+        query, key, value = (_arguments.autocast(tensor, dtype) for tensor in (query, key, value))
+        attn_mask = None if attn_mask is None else _arguments.autocast(attn_mask, dtype)
+    learned = (query, key, value, attn_mask, sinks)
+    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in learned)
+    options = {
+        **_score_rules(scale, softcap, is_causal, window, align),
+        **_arguments.randomness(_NAME, _arguments.probability(_NAME, "dropout_p", dropout_p), seed, offset),
+        "alibi_slopes": alibi_slopes
+        if alibi_slopes is None or not alibi_slopes.requires_grad
+        else alibi_slopes.detach(),
+        "sinks": sinks,
+        "wanted": outputs_for_backward(query.dtype) if trains and not _arguments.is_exporting() else 0b1,
+    }
+    if layout == "THD":
+        return _packed((query, key, value), attn_mask, cu_seqlens_q, cu_seqlens_k, options)
+    if layout not in ("BHSD", "BSHD"):
+        raise ValueError(f"{_NAME}: layout: expected 'BHSD', 'BSHD' or 'THD', got {layout!r}")
+    if cu_seqlens_q is not None or cu_seqlens_k is not None:
+        raise ValueError(
+            f"{_NAME}: cu_seqlens_q and cu_seqlens_k: expected None with layout {layout!r}; they are for 'THD'"
+        )
+    return _dense((query, key, value), attn_mask, layout, options)
+
+
+def _score_rules(scale: Any, softcap: Any, is_causal: bool, window: Any, align: str) -> dict[str, Any]:
+    if align not in ("top_left", "bottom_right"):
+        raise ValueError(f"{_NAME}: align: expected 'top_left' or 'bottom_right', got {align!r}")
+    if softcap is not None and not 0 < _arguments.real(_NAME, "softcap", softcap) < math.inf:
+        raise ValueError(f"{_NAME}: softcap: expected a positive finite number or None, got {softcap}")
+    if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
+        raise ValueError(f"{_NAME}: window: expected (left, right), got {window!r}")
+    left, right = (OPEN if side is None else _window_side(side) for side in window or (None, None))
+    return {
+        "scale": 1.0 if scale is None else _arguments.real(_NAME, "scale", scale),
+        "default_scale": int(scale is None),
+        "softcap": 0.0 if softcap is None else float(softcap),
+        "causal": 1 if is_causal else 0,
+        "window_left": left,
+        "window_right": right,
+        "bottom_right": int(align == "bottom_right"),
+    }
+
+
+def _window_side(side: Any) -> int:
+    return _arguments.int64(_NAME, "window", max(-OPEN, min(side, OPEN)) if isinstance(side, int) else side)
+
+
+def _run(heads: Sequence[Tensor], perms: Sequence[tuple[int, ...]], options: Arguments) -> Tensor:
+    """The output takes the query's order of axes."""
+    layouts = {f"{name}_perm": perm for name, perm in zip(_HEADS, perms, strict=True)}
+    output: Tensor = FORWARD(**dict(zip(_HEADS, heads, strict=True)), **layouts, output_perm=perms[0], **options)[0]
+    return output
+
+
+def _packed(heads: Sequence[Tensor], mask: Tensor | None, queries: Any, keys: Any, options: Arguments) -> Tensor:
+    for name, tensor in zip(_HEADS, heads, strict=True):
+        if tensor.dim() != 3:
+            raise ValueError(
+                f"{_NAME}: {name}: expected rank 3, [T, H, D], with layout 'THD', got shape {list(tensor.shape)}"
+            )
+    if mask is not None:
+        raise ValueError(f"{_NAME}: attn_mask: expected None with layout 'THD', got shape {list(mask.shape)}")
+    if queries is None:
+        raise ValueError(f"{_NAME}: cu_seqlens_q: expected cumulative lengths with layout 'THD', got None")
+    queries = _arguments.integer_tensor(_NAME, "cu_seqlens_q", queries)
+    edges = {
+        "cu_seqlens_q": queries,
+        "cu_seqlens_k": queries if keys is None else _arguments.integer_tensor(_NAME, "cu_seqlens_k", keys),
+    }
+    # To the operator, a lone 0 means a dense batch.
+    for (name, lengths), tensor in zip(edges.items(), heads, strict=False):
+        if list(_arguments.sizes_of(lengths)) == [1] and _arguments.sizes_of(tensor)[0] != 0:
+            raise ValueError(
+                f"{_NAME}: {name}: expected lengths that end at the {tensor.shape[0]} tokens, got one entry"
+            )
+    return _run([tensor.unsqueeze(0) for tensor in heads], [BSHD] * 3, {**options, **edges}).squeeze(0)
+
+
+def _dense(heads: Sequence[Tensor], mask: Tensor | None, layout: str, options: Arguments) -> Tensor:
+    fewest, head_axis = (2, -3) if layout == "BHSD" else (3, -2)
+    for name, tensor in zip(_HEADS, heads, strict=True):
+        if tensor.dim() < fewest:
+            raise ValueError(
+                f"{_NAME}: {name}: expected rank {fewest} or more with layout {layout!r}, got shape {list(tensor.shape)}"
+            )
+    rank = max(tensor.dim() for tensor in heads)
+    heads = _broadcast([_with_rank(tensor, max(rank, 4)) for tensor in heads], head_axis)
+    batch = heads[0].shape[:-3]
+    if rank > 4:
+        mask = None if mask is None else _with_batch(mask, heads[0])
+        heads = [tensor.flatten(0, -4) for tensor in heads]
+    options = {**options, **_arguments.mask_or_bias(mask)}
+
+    if layout == "BSHD":
+        output = _run(heads, [BSHD] * 3, options)
+    else:
+        # As in PyTorch, results are laid out like their sources, so merging the heads afterwards copies nothing.
+        swapped = [not _arguments.is_tracing() and 0 < tensor.stride(1) < tensor.stride(2) for tensor in heads]
+        heads = [tensor.transpose(1, 2) if swap else tensor for tensor, swap in zip(heads, swapped, strict=True)]
+        output = _run(heads, [BSHD if swap else BHSD for swap in swapped], options)
+        output = output.transpose(1, 2) if swapped[0] else output
+    for _ in range(rank, 4):
+        output = output.squeeze(0)
+    return output.reshape(*batch, *output.shape[1:]) if rank > 4 else output
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    for _ in range(tensor.dim(), rank):
+        tensor = tensor.unsqueeze(0)
+    return tensor
+
+
+def _broadcast(heads: Sequence[Tensor], head_axis: int) -> list[Tensor]:
+    """Stretch axes of one element, as views. A single key head for many query heads needs no stretching."""
+    heads = list(heads)
+    rank = heads[0].dim()
+    for axis in (*range(rank - 3), rank + head_axis):
+        sizes = [_arguments.sizes_of(tensor)[axis] for tensor in heads]
+        is_batch = axis < rank - 3
+        source = next((index for index in ((0, 1, 2) if is_batch else (1, 2)) if sizes[index] != 1), None)
+        if source is None:
+            continue
+        for index, name in enumerate(_HEADS):
+            if sizes[index] == 1:
+                heads[index] = heads[index].expand(
+                    [heads[source].shape[axis] if i == axis else -1 for i in range(rank)]
+                )
+            elif is_batch and sizes[index] != sizes[source]:
+                raise ValueError(
+                    f"{_NAME}: {name}: expected batch axes that broadcast with {_HEADS[source]}'s "
+                    f"{list(heads[source].shape[:-3])}, got {list(heads[index].shape[:-3])}"
+                )
+    return heads
+
+
+def _with_batch(mask: Tensor, query: Tensor) -> Tensor:
+    """A mask for a batch of several axes. The kernel takes those as a view; an ONNX node has only one."""
+    batch, own = _arguments.sizes_of(query)[:-3], _arguments.sizes_of(_with_rank(mask, query.dim()))[:-3]
+    if len(own) != len(batch) or any(size != 1 and size != full for size, full in zip(own, batch, strict=True)):
+        raise ValueError(
+            f"{_NAME}: attn_mask: expected batch axes that broadcast to {list(batch)}, got shape {list(mask.shape)}"
+        )
+    mask = _with_rank(mask, query.dim())
+    if all(size == 1 for size in own):
+        return mask.flatten(0, -4)
+    mask = mask.expand(*query.shape[:-3], -1, -1, -1)
+    return mask.flatten(0, -4) if _arguments.is_exporting() else mask

@@ -1,0 +1,151 @@
+"""Each ONNX signature as a `torch.library` operator with the same inputs and attributes, so export is one to one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortops._operators.signature import DOMAIN, Signature
+from ortops.torch import _native_call
+from ortops.torch._arguments import is_tracing
+
+Arguments = Mapping[str, Any]
+# The shape and type of every output, wanted or not.
+OutputRule = Callable[[Arguments], Sequence[tuple[Sequence[int], torch.dtype]]]
+# (incoming gradient, arguments, saved outputs, names of the inputs that need a gradient) to gradients by input name.
+GradientRule = Callable[[Tensor, Arguments, Sequence[Tensor], Sequence[str]], Mapping[str, Tensor]]
+
+OPERATORS: dict[str, Operator] = {}
+
+_LIBRARY = torch.library.Library(DOMAIN, "DEF")  # type: ignore[no-untyped-call]
+_SCHEMA_TYPES = {int: "int", float: "float", tuple: "int[]"}
+
+
+class Operator:
+    """`torch.ops.ortops.<name in snake case>`. Call it with keywords; what is left out is absent or has its default.
+
+    `plain` computes the same in plain PyTorch, for float64 and for devices without a kernel.
+    """
+
+    def __init__(
+        self, signature: Signature, outputs: OutputRule, plain: Callable[[Arguments], Any] | None = None
+    ) -> None:
+        self.signature = signature
+        self._name, self._inputs = signature.name, signature.inputs
+        self._outputs = outputs
+        self._plain = plain
+        self._defaults = {**dict.fromkeys(signature.inputs), **signature.attributes}
+        name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", signature.name).lower()
+        parameters = [f"Tensor{'?' if index else ''} {field}" for index, field in enumerate(signature.inputs)]
+        parameters += [
+            f"{'SymInt' if field == 'offset' else _SCHEMA_TYPES[type(default)]} {field}"
+            for field, default in signature.attributes.items()
+        ]
+        results = ", ".join(["Tensor"] * len(signature.outputs))
+        _LIBRARY.define(f"{name}({', '.join(parameters)}) -> ({results})", tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, self._run, "CPU")  # type: ignore[no-untyped-call]
+        self.op = getattr(getattr(torch.ops, DOMAIN), name).default
+        torch.library.register_fake(self.op, self._fake, lib=_LIBRARY)
+        OPERATORS[signature.name] = self
+
+    def __call__(self, **given: Any) -> Any:
+        arguments = {**self._defaults, **given}
+        first = arguments[self._inputs[0]]
+        if self._plain is None or (first.is_cpu and first.dtype != torch.float64):
+            return self.op(*arguments.values())
+        if not is_tracing():
+            _native_call.check(self._name, *self._split(tuple(arguments.values())), read_values=True)
+        with torch.autocast(
+            first.device.type if torch.amp.is_autocast_available(first.device.type) else "cpu", enabled=False
+        ):
+            return self._plain(arguments)
+
+    def named(self, positional: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._defaults, positional, strict=True))
+
+    def _split(self, positional: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        return positional[: len(self._inputs)], positional[len(self._inputs) :]
+
+    def _run(self, *positional: Any) -> Tensor | tuple[Tensor, ...]:
+        return _unwrapped(_native_call.run(self._name, *self._split(positional)))
+
+    def _fake(self, *positional: Any) -> Tensor | tuple[Tensor, ...]:
+        inputs, attributes = self._split(positional)
+        devices = {str(tensor.device) for tensor in inputs if tensor is not None}
+        if len(devices) > 1:
+            raise ValueError(f"{self._name}: expected tensors on one device, got {' and '.join(sorted(devices))}")
+        examples = [0 if isinstance(attribute, torch.SymInt) else attribute for attribute in attributes]
+        _native_call.check(self._name, inputs, examples, read_values=False)
+        arguments = self.named(positional)
+        wanted = arguments.get("wanted", 1)
+        return _unwrapped(
+            [
+                inputs[0].new_empty(shape if wanted >> index & 1 else (0,), dtype=dtype)
+                for index, (shape, dtype) in enumerate(self._outputs(arguments))
+            ]
+        )
+
+    def differentiate(self, rule: GradientRule, *, unsaved: Sequence[str] = (), saves_outputs: bool = False) -> None:
+        """Give the first output a gradient. The other outputs have none."""
+        saved = [name for name in self._inputs if name not in unsaved]
+
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            arguments = self.named(inputs)
+            ctx.attributes = {name: arguments[name] for name in self.signature.attributes}
+            ctx.save_for_backward(*(arguments[name] for name in saved), *(output if saves_outputs else ()))
+            if isinstance(output, tuple):
+                ctx.mark_non_differentiable(*output[1:])
+            ctx.set_materialize_grads(False)
+
+        def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+            tensors = ctx.saved_tensors
+            arguments = {**dict(zip(saved, tensors, strict=False)), **ctx.attributes}
+            needed = [name for name, needs in zip(self._inputs, ctx.needs_input_grad, strict=False) if needs]
+            gradients = {} if grad is None else rule(grad, arguments, tensors[len(saved) :], needed)
+            return tuple(gradients.get(name) for name in self._defaults)
+
+        torch.library.register_autograd(self.op, backward, setup_context=setup_context, lib=_LIBRARY)
+
+
+class Gradient(Operator):
+    """A backward operator. Its output `grad_x` is shaped like its input `x`, and is float32 if `x` is in `float32`."""
+
+    def __init__(self, signature: Signature, *, float32: Sequence[str] = ()) -> None:
+        self._sources = [name.removeprefix("grad_") for name in signature.outputs]
+        self._float32 = float32
+        super().__init__(signature, self._like_sources)
+        torch.library.register_autograd(self.op, self._refuse_second_derivative, lib=_LIBRARY)
+
+    def rule(self, grad: Tensor, arguments: Arguments, _: Sequence[Tensor], needed: Sequence[str]) -> dict[str, Tensor]:
+        """The `GradientRule` that calls this operator with the forward's arguments."""
+        wanted = sum(1 << index for index, name in enumerate(self._sources) if name in needed)
+        shared = {name: value for name, value in arguments.items() if name in self._defaults}
+        results = self(**{**shared, "grad": grad, "wanted": wanted})
+        return {
+            name: result.to(arguments[name].dtype)
+            for name, result in zip(self._sources, results, strict=True)
+            if name in needed
+        }
+
+    def _like_sources(self, arguments: Arguments) -> list[tuple[Sequence[int], torch.dtype]]:
+        return [
+            (
+                () if arguments[name] is None else arguments[name].shape,
+                torch.float32 if name in self._float32 else arguments["grad"].dtype,
+            )
+            for name in self._sources
+        ]
+
+    def _refuse_second_derivative(self, *_: Any) -> None:
+        name = self._name.removesuffix("Grad")
+        raise RuntimeError(
+            f"{name}: double backward is not supported; float64 inputs take a form that has second derivatives"
+        )
+
+
+def _unwrapped(outputs: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
