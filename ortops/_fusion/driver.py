@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ortops._fusion import deformable, opsets
+from ortops._fusion import attention_nodes, deformable, opsets, softmax, spelled_attention
 from ortops._fusion.editor import Editor
 from ortops._fusion.nodes import op_of
 from ortops._fusion.report import Report
@@ -16,7 +16,12 @@ from ortops._operators.bodies import attach_bodies, our_nodes
 from ortops._operators.signature import DOMAIN, MIN_OPSET
 
 # The rules that start from a node of each operator, in the order in which they are tried.
-_RULES: dict[str, tuple[Callable[[Editor, ir.Node], None], ...]] = {**deformable.RULES}
+_RULES: dict[str, tuple[Callable[[Editor, ir.Node], None], ...]] = {
+    "Softmax": (spelled_attention.fuse, softmax.fuse),
+    "Attention": (attention_nodes.fuse_standard,),
+    f"{DOMAIN}::Attention": (attention_nodes.improve_ours,),
+    **deformable.RULES,
+}
 
 
 def fuse_model(model: ir.Model) -> Report:

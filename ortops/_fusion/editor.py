@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
@@ -14,6 +15,8 @@ from ortops._fusion.nodes import attribute, is_used, label, op_of, operands, sub
 from ortops._fusion.report import Fused, NearMiss
 from ortops._operators.builder import Builder
 from ortops._operators.signature import DOMAIN, MIN_OPSET
+
+_Analysis = TypeVar("_Analysis")
 
 
 class NearMissError(Exception):
@@ -33,6 +36,14 @@ class Editor:
         self._maybe_dead: list[ir.Value] = []
         self._taken = _names(model)
         self._numbers = itertools.count()
+        self._analyses: dict[Callable[[Facts], Any], Any] = {}
+
+    def analysis(self, kind: Callable[[Facts], _Analysis]) -> _Analysis:
+        """The one `kind(facts)` of this pass, which remembers its results from rule to rule."""
+        if kind not in self._analyses:
+            self._analyses[kind] = kind(self.facts)
+        analysis: _Analysis = self._analyses[kind]
+        return analysis
 
     @contextmanager
     def attempt(self, operator: str, anchor: ir.Node) -> Iterator[Edit]:

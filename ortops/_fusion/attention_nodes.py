@@ -1,0 +1,184 @@
+"""Rules for attention that is one node already: ONNX's `Attention` from opset 23, and our own."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from ortops._fusion import attention, operands, views
+from ortops._fusion.attention import KEY_ROLES, QUERY_ROLES, Found
+from ortops._fusion.dims import Dim, Shape, product, quotient, static
+from ortops._fusion.editor import Edit, Editor, NearMissError
+from ortops._fusion.facts import Facts
+from ortops._fusion.gates import Band, Step
+from ortops._fusion.nodes import attribute, is_used, operand, optional_input
+from ortops._fusion.shape_rules import broadcast
+from ortops._fusion.term_reader import TermReader
+from ortops._fusion.terms import BATCH, BOOL, HEAD, KEY, QUERY, apply, scalar
+from ortops._fusion.views import Part, View
+from ortops._operators.attention import ATTENTION, BHSD, OPEN
+from ortops._operators.bodies import attributes_of
+from ortops._operators.signature import REVISION
+
+_KNOWN_ATTRIBUTES = frozenset(
+    {"scale", "softcap", "is_causal", "q_num_heads", "kv_num_heads", "left_window_size", "right_window_size"}
+    | {"softmax_precision", "qk_matmul_output_mode"}
+)
+
+
+def fuse_standard(editor: Editor, node: ir.Node) -> None:
+    reader = editor.analysis(TermReader)
+    with editor.attempt("Attention", node) as g:
+        if unknown := node.attributes.keys() - _KNOWN_ATTRIBUTES:
+            raise NearMissError(f"its attribute {min(unknown)} is newer than this version of ortops")
+        if any(map(is_used, node.outputs[3:])):
+            raise NearMissError("its scores are also used elsewhere")
+        if optional_input(node, 6) is not None:
+            raise NearMissError("it has nonpad_kv_seqlen, which aligns each sequence on its own")
+        query, key, value = (_split_heads(g, node, index) for index in range(3))
+        new_keys = _shape(g.facts, key[0])[key[1][2]]
+        key, value = (_with_past(g, node, index, *pair) for index, pair in ((1, key), (2, value)))
+        is_merged = len(_shape(g.facts, operand(node))) == 3
+        found = _found(
+            g.facts, [query, key, value], node.outputs[0], query[1] if is_merged else BHSD, attribute(node, "scale")
+        )
+        if attribute(node, "softcap", 0) > 0:
+            found.attributes["softcap"] = attribute(node, "softcap")
+        found.band = _standard_band(node, new_keys, found.sizes[QUERY])
+        if (mask := optional_input(node, 3)) is not None:
+            found.steps.append(_standard_mask(g.facts, reader, mask, found))
+        attention.write(g, found, reader)
+
+
+def improve_ours(editor: Editor, node: ir.Node) -> None:
+    """Take in what an exporter left around one of our nodes. Where nothing can be, there is nothing to report."""
+    facts, attributes = editor.facts, attributes_of(node)
+    if attributes.pop("revision", REVISION) > REVISION or len(node.inputs) != len(ATTENTION.inputs):
+        return
+    inputs = {name: operand(node, index) for index, name in enumerate(ATTENTION.inputs)}
+    is_packed = any(facts.shape(inputs[name]) != (1,) for name in ("cu_seqlens_q", "cu_seqlens_k"))
+    if is_packed or any(facts.shape(inputs[name]) is None for name in ATTENTION.inputs[:5]):
+        return
+    reader = editor.analysis(TermReader)
+    with editor.attempt("Attention", node) as g:
+        tensors = [(inputs.pop(name), tuple(attributes[f"{name}_perm"])) for name in ATTENTION.inputs[:3]]
+        # The backward pass has its own inputs, and needs the scores and the layout of the output as they were.
+        is_trained = any(map(is_used, node.outputs[1:]))
+        scale = None if attributes["default_scale"] else attributes["scale"]
+        back = tuple(attributes["output_perm"].index(axis) for axis in range(4))
+        found = _found(facts, tensors, node.outputs[0], back, scale, through_scales=not is_trained)
+        if is_trained:
+            del found.result[1:]
+        found.may_average = (
+            not is_trained and not attributes["dropout_p"] and facts.scalar(inputs["sinks"]) == -math.inf
+        )
+        right = min(attributes["window_right"], 0) if attributes["causal"] else attributes["window_right"]
+        is_aligned = (attributes["window_left"], right) != (OPEN, OPEN) or facts.scalar(inputs["alibi_slopes"]) != 0
+        found.band = Band(attributes["window_left"], right, bool(attributes["bottom_right"]) if is_aligned else None)
+        if not attributes["mean_of_hidden_rows"]:
+            mask, bias = (reader.operand(inputs.pop(name), _scores_view(found)) for name in ("mask", "bias"))
+            found.steps = [Step(bias)] * (bias.number != 0 or bias.is_repeated)
+            found.steps += [Step(mask, -math.inf)] * (mask.number != 1 or mask.is_repeated)
+        found.inputs, found.attributes = dict(inputs), attributes
+        outputs = attention.write(g, found, reader, only_if_better=True)
+        for old, new in zip(node.outputs[1:], outputs[1:], strict=False):
+            g.replace(old, new)
+
+
+def _shape(facts: Facts, value: ir.Value) -> Shape:
+    shape = facts.shape(value)
+    if shape is None:
+        raise NearMissError("the rank of one of its inputs is unknown")
+    return shape
+
+
+def _scores_view(found: Found) -> View:
+    return views.named(found.sizes, found.sizes.values())
+
+
+def _found(
+    facts: Facts,
+    tensors: list[tuple[ir.Value, tuple[int, ...]]],
+    output: ir.Value,
+    output_perm: tuple[int, ...],
+    scale: float | None,
+    through_scales: bool = True,
+) -> Found:
+    """Query, key, value and output each come with the `Transpose` that takes them to [B, H, S, D]."""
+    if any(len(_shape(facts, tensor)) != 4 for tensor, _ in tensors):
+        raise NearMissError("its inputs are not of rank 4")
+    query, key, value = ([_shape(facts, tensor)[axis] for axis in perm] for tensor, perm in tensors)
+    (batch,), heads = broadcast([(query[0],), (key[0],), (value[0],)]), query[1]
+    if scale is None and isinstance(query[3], int):
+        scale = max(query[3], 1) ** -0.5
+    stops = []
+    for (tensor, perm), shape in zip(tensors, (query, key, value), strict=True):
+        axes = list(views.named(QUERY_ROLES if shape is query else KEY_ROLES, shape))
+        if shape[1] != 1:
+            axes[1] = (Part(HEAD, shape[1], quotient(heads, shape[1]) or 1),)
+        view = tuple(axes[perm.index(axis)] for axis in range(4))
+        stops.append(
+            operands.upstream(facts, tensor, view, through_scales and scale is not None and shape is not value)
+        )
+    axes = list(views.named(QUERY_ROLES, (batch, heads, query[2], value[3])))
+    view = tuple(axes[output_perm.index(axis)] for axis in range(4))
+    if len(facts.shape(output) or ()) == 3:
+        view = (*view[:2], view[2] + view[3])
+    sizes = {BATCH: batch, HEAD: heads, QUERY: query[2], KEY: key[2]}
+    return Found(sizes, stops[0], stops[1], stops[2], operands.downstream(facts, output, view), scale)
+
+
+def _split_heads(g: Edit, node: ir.Node, index: int) -> tuple[ir.Value, tuple[int, ...]]:
+    value = operand(node, index)
+    shape = _shape(g.facts, value)
+    if len(shape) != 3:
+        return value, BHSD
+    heads = attribute(node, "kv_num_heads" if index else "q_num_heads", 0)
+    if (width := quotient(shape[2], heads)) is None:
+        raise NearMissError("the width of its heads is unknown")
+    return g.reshape(value, (*shape[:2], heads, width)), (0, 2, 1, 3)
+
+
+def _with_past(
+    g: Edit, node: ir.Node, index: int, value: ir.Value, perm: tuple[int, ...]
+) -> tuple[ir.Value, tuple[int, ...]]:
+    """Key or value with the cache before it, which is also the node's output of the same index."""
+    past, is_output = optional_input(node, index + 3), index < len(node.outputs) and is_used(node.outputs[index])
+    if past is None and not is_output:
+        return value, perm
+    value = g.permute(value, perm)
+    value = value if past is None else g.Concat(past, value, axis=2)
+    if is_output:
+        g.replace(node.outputs[index], value)
+    return value, BHSD
+
+
+def _standard_band(node: ir.Node, new_keys: Dim, queries: Dim) -> Band:
+    """The standard counts positions from the end of the cache."""
+    left, right = (attribute(node, f"{side}_window_size", -1) for side in ("left", "right"))
+    left, right = OPEN if left < 0 else left, 0 if attribute(node, "is_causal") else OPEN if right < 0 else right
+    if (left, right) == (OPEN, OPEN):
+        return Band()
+    if optional_input(node, 4) is None:
+        return Band(left, right, bottom_right=False)
+    extra = new_keys - queries
+    if not isinstance(extra, int):
+        raise NearMissError("it has a cache, and its new keys may be more or fewer than its queries")
+    return Band(left if left == OPEN else left + extra, right if right == OPEN else right - extra, bottom_right=True)
+
+
+def _standard_mask(facts: Facts, reader: TermReader, mask: ir.Value, found: Found) -> Step:
+    lengths = static((product(_shape(facts, mask)[-1:]), found.sizes[KEY]))
+    if lengths is not None and lengths[0] != lengths[1]:
+        raise NearMissError("its mask is shorter than its keys")
+    term = reader.operand(mask, _scores_view(found))
+    if term.dtype == BOOL:
+        return Step(term, -math.inf)
+    if not term.dtype.is_floating_point():
+        raise NearMissError(f"its mask is of type {term.dtype.name}")
+    if not reader.may_hide(term):
+        return Step(term)
+    # ONNX Runtime gives zeros for a row of the type's lowest number, as it does for minus infinity.
+    is_lowest = apply("LessOrEqual", term, scalar(float(term.dtype.min), term.dtype))
+    return Step(apply("Where", is_lowest, scalar(-math.inf, term.dtype), term))

@@ -1,0 +1,107 @@
+"""Turns what is done to the scores into a band, a mask and a bias, keeping the answer of fully hidden rows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortops._fusion.dims import Dim
+from ortops._fusion.editor import NearMissError
+from ortops._fusion.gates import Band, Gate, Step, as_gate
+from ortops._fusion.term_reader import TermReader
+from ortops._fusion.terms import BOOL, Term, apply, scalar
+
+# Adding this or less leaves nothing of a score in float32, so it is the same as filling it in.
+SWALLOWS = -1e15
+# Here float32 has steps of 64. What a sum keeps of a score is rounding noise, so a fill may be written as a sum.
+_NEARLY_SWALLOWS = -1e9
+
+
+@dataclass(frozen=True)
+class Masking:
+    band: Band
+    mask: Term | None
+    bias: Term | None
+    mean_of_hidden_rows: bool
+
+
+def resolve(
+    steps: Sequence[Step], reader: TermReader, queries: Dim, keys: Dim, given: Band, may_average: bool
+) -> Masking:
+    """`given` is a band that already hides keys. Without `may_average`, a fully hidden row can only give zeros."""
+    pieces = [piece for step in steps for piece in _pieces(step, is_alone=len(steps) == 1)]
+    gates: dict[int, Gate] = {}
+    band = given
+    for index, piece in enumerate(pieces):
+        if (gate := as_gate(piece, queries, keys, band.bottom_right)) is not None:
+            gates[index], band = gate, band.within(gate.band)
+
+    # Minus infinity means what a mask means. A finite constant does so only where some key stays visible.
+    finite = [index for index, gate in gates.items() if gate.levels - {-math.inf}]
+    biases = [index for index in range(len(pieces)) if index not in gates]
+    can_be_empty = any(gate.flags for gate in gates.values()) or not band.shows_a_key_to_all(queries, keys)
+    averages = bool(finite) and can_be_empty
+    is_exact = not any(pieces[index].fill is not None or reader.may_hide(pieces[index].term) for index in biases)
+    if averages:
+        is_exact = is_exact and may_average and given[:2] == Band()[:2] and _is_level(pieces, gates)
+    if finite and not is_exact:
+        last_fill = max((index for index in finite if pieces[index].fill is not None), default=-1)
+        gates = {index: gate for index, gate in gates.items() if index not in finite and index > last_fill}
+        averages = False
+
+    rest = [piece for index, piece in enumerate(pieces) if index not in gates] if gates else steps
+    mask = scalar(True, BOOL)
+    for flag in dict.fromkeys(flag for gate in gates.values() for flag in gate.flags):
+        mask = apply("And", mask, flag)
+    band = functools.reduce(Band.within, (gate.band for gate in gates.values()), given)
+    return Masking(band, None if mask.number == 1 else mask, _as_bias(rest), averages)
+
+
+def _pieces(step: Step, is_alone: bool) -> Iterator[Step]:
+    """The steps that one step is made of, so that a rule can be parted from a bias."""
+    core = step.term.core
+    if step.fill is None and core.op == "Add":
+        for summand in core.args:
+            yield from _pieces(Step(summand), is_alone=False)
+        return
+    if step.fill is None and core.op == "Where" and _can_be_written(core.args[0]):
+        condition, chosen, other = core.args
+        for visible, bias, fill in ((condition, chosen, other), (apply("Not", condition), other, chosen)):
+            level = fill.number
+            if bias.number is None and level is not None and level <= (SWALLOWS if is_alone else -math.inf):
+                yield from _pieces(Step(bias), is_alone=False)
+                yield Step(visible, level)
+                return
+    yield step
+
+
+def _can_be_written(term: Term) -> bool:
+    return term.source is not None or not term.has_limit
+
+
+def _is_level(pieces: Sequence[Step], gates: dict[int, Gate]) -> bool:
+    """Whether all hidden scores end up equal, so that a fully hidden row gives the mean of the values."""
+    hiding = [index for index, gate in gates.items() if gate.levels]
+    levels = {level for index in hiding for level in gates[index].levels}
+    if len(levels) != 1 or any(pieces[index].fill is None for index in hiding[1:]):
+        return False
+    is_last = all(index in gates for index in range(hiding[0], len(pieces)))
+    return min(levels) <= SWALLOWS or (pieces[hiding[0]].fill is not None and is_last)
+
+
+def _as_bias(steps: Sequence[Step]) -> Term | None:
+    dtypes = {step.term.dtype for step in steps if step.fill is None}
+    dtype = dtypes.pop() if len(dtypes) == 1 and all(step.fill is None for step in steps) else ir.DataType.FLOAT
+    bias = scalar(0.0, dtype)
+    for term, fill in steps:
+        if fill is None:
+            bias = apply("Add", bias, apply("Cast", term, dtype=dtype))
+        elif fill <= _NEARLY_SWALLOWS:
+            bias = apply("Where", term, bias, scalar(fill, dtype))
+        else:
+            raise NearMissError(f"it fills scores with {fill:g}, and keys so filled can still count")
+    return None if bias.number == 0 else bias

@@ -1,0 +1,276 @@
+"""Finds attention that is spelled out: a product, steps on the scores, a `Softmax` and another product."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortops._fusion import attention, dropout, operands, views
+from ortops._fusion.attention import Found
+from ortops._fusion.dims import Dim, Shape, product, quotient
+from ortops._fusion.editor import Edit, Editor, NearMissError
+from ortops._fusion.facts import Facts, stored_tensor
+from ortops._fusion.gates import Step
+from ortops._fusion.nodes import RESHAPES, attribute, label, only_reader, op_of, operand, readers
+from ortops._fusion.nodes import operands as inputs_of
+from ortops._fusion.shape_rules import product_labels
+from ortops._fusion.term_reader import TermReader
+from ortops._fusion.terms import BATCH, BOOL, HEAD, KEY, QUERY, WIDTH, Term, apply, scalar
+from ortops._fusion.views import Part, View
+
+_PRODUCTS = ("MatMul", "Einsum")
+_INTEGER_PRODUCTS = ("MatMulInteger", "QLinearMatMul")
+# Nodes that the search follows from a softmax to a product. Those that cannot be fused are followed to say so.
+_UNARY = RESHAPES | {
+    "Transpose",
+    "Cast",
+    "CastLike",
+    "Tanh",
+    "Clip",
+    "Div",
+    "Sub",
+    "QuantizeLinear",
+    "DequantizeLinear",
+}
+_FOLLOWED = {**dict.fromkeys(_UNARY, (0,)), "Add": (0, 1), "Mul": (0, 1), "Max": (0, 1), "Where": (1, 2)}
+_LONGEST_PATH = 24
+
+
+def fuse(editor: Editor, softmax: ir.Node) -> None:
+    paths = list(_paths(editor.facts, operand(softmax), set()))
+    if not paths:
+        return
+    reader = editor.analysis(TermReader)
+    with editor.attempt("Attention", softmax) as g:
+        shape = g.facts.shape(operand(softmax))
+        if shape is None or len(shape) < 2:
+            raise NearMissError("the rank of its scores is unknown or below 2")
+        if not is_over_last_axis(g.facts, softmax):
+            raise NearMissError("its softmax is over another axis than the keys")
+        misses, matches = [], []
+        for path in paths:
+            try:
+                matches.append(_best_frame(g.facts, reader, softmax, path, shape))
+            except NearMissError as miss:
+                misses.append(miss)
+        if not matches:
+            raise misses[0]
+        _write(g, reader, matches[0])
+
+
+def is_over_last_axis(facts: Facts, softmax: ir.Node) -> bool:
+    axis, shape = attribute(softmax, "axis", 1 if facts.opset(softmax) < 13 else -1), facts.shape(operand(softmax))
+    return bool(axis == -1 or (shape is not None and axis == len(shape) - 1))
+
+
+@dataclass
+class _Match:
+    found: Found
+    dropout: ir.Node | None
+
+
+def _write(g: Edit, reader: TermReader, match: _Match) -> None:
+    found = match.found
+    if found.scale != 1:
+        g.absorbed.append("scale")
+    if "softcap" in found.attributes:
+        g.absorbed.append("softcap")
+    if match.dropout is not None:
+        found.inputs["seed"] = dropout.fresh_seed(g, match.dropout)
+        found.attributes["dropout_p"], found.may_average = dropout.rate(g.facts, match.dropout), False
+    attention.write(g, found, reader)
+
+
+def _paths(facts: Facts, value: ir.Value, seen: set[ir.Value], length: int = 0) -> Iterator[list[ir.Value]]:
+    """The ways from `value` back to a product that is not a linear layer."""
+    node = value.producer()
+    if node is None or value in seen or length > _LONGEST_PATH:
+        return
+    seen.add(value)
+    if op_of(node) in _PRODUCTS + _INTEGER_PRODUCTS and not any(_is_weight(facts, v) for v in inputs_of(node)[:2]):
+        yield [value]
+    for index in _FOLLOWED.get(op_of(node), ()):
+        if index < len(node.inputs):
+            yield from ([value, *path] for path in _paths(facts, operand(node, index), seen, length + 1))
+
+
+def _is_weight(facts: Facts, value: ir.Value) -> bool:
+    while (node := value.producer()) is not None and op_of(node) in (
+        "Transpose",
+        "Cast",
+        "Identity",
+        "DequantizeLinear",
+    ):
+        value = operand(node)
+    return (value.is_initializer() or stored_tensor(value) is not None) and len(facts.shape(value) or ()) <= 2
+
+
+def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[ir.Value], shape: Shape) -> _Match:
+    """The leading axes of the scores can be parted into batch and heads in several ways. Take the one that saves most."""
+    total = product(shape[:-2])
+
+    def match(heads: Dim) -> _Match:
+        sizes = {BATCH: quotient(total, heads) or 0, HEAD: heads, QUERY: shape[-2], KEY: shape[-1]}
+        view = views.regroup(views.named(sizes, sizes.values()), shape)
+        if view is None:
+            raise NearMissError("its scores are empty")
+        found = Found(sizes, [], [], [], [], inner=list(path))
+        _read_scores(facts, reader, found, softmax, path, view)
+        return _Match(found, _read_values(facts, found, softmax.outputs[0], view))
+
+    if len(shape) == 4:
+        return match(shape[1])
+    matches = [match(1)]
+    first = matches[0].found
+    stops = (*first.query, *first.key, *first.value, *first.result)
+    seen = [p.stride for stop in stops for axis in stop.view for p in axis if p.role == BATCH]
+    for heads in dict.fromkeys((*seen, *(product(shape[axis:-2]) for axis in range(len(shape) - 2)))):
+        if heads != 1 and quotient(total, heads):
+            matches.append(match(heads))
+    return max(
+        matches, key=lambda m: sum(-len(m.found.query) - 9 if s is None else len(s.passed) for s in m.found.best())
+    )
+
+
+def _require_only_reader(value: ir.Value, reader: ir.Node, what: str) -> None:
+    if only_reader(value) is not reader:
+        raise NearMissError(f"its {what} are also used elsewhere")
+
+
+def _read_scores(
+    facts: Facts, reader: TermReader, found: Found, softmax: ir.Node, path: Sequence[ir.Value], view: View
+) -> None:
+    """Walk from the softmax back to the product. What is met is multiplied by the scales that come after it."""
+    scale, user = 1.0, softmax
+    for value, before in zip(path, [*path[1:], None], strict=True):
+        node = value.producer()
+        assert node is not None
+        _require_only_reader(value, user, "scores")
+        user, op, dtype = node, op_of(node), facts.dtype(value)
+        if before is None:
+            found.scale = scale * found.attributes.get("softcap", 1.0)
+            _read_product(facts, found, node, view)
+            return
+        others = [other for other in inputs_of(node) if other is not before]
+        is_plain = not found.factors and "softcap" not in found.attributes and len(others) == len(node.inputs) - 1
+        if (scaled := operands.constant_scale(facts, node)) is not None and scaled[0] is before:
+            scale *= scaled[1]
+        elif op in ("Add", "Sub") and is_plain:
+            term = reader.operand(others[0], view, dtype)
+            found.steps.insert(0, Step(apply("Mul", term, scalar(scale if op == "Add" else -scale, term.dtype))))
+        elif op == "Where" and is_plain:
+            condition, fill = reader.operand(others[0], view, BOOL), reader.operand(others[1], view, dtype).number
+            if fill is None:
+                raise NearMissError("it fills scores with something other than a constant")
+            visible = condition if node.inputs[1] is before else apply("Not", condition)
+            found.steps.insert(0, Step(visible, fill * scale))
+        elif op in ("Mul", "Div") and len(others) == 1:
+            found.factors.append(_factor(reader.operand(others[0], view, dtype), op))
+        elif op == "Tanh" and is_plain:
+            found.attributes["softcap"], scale = scale, 1.0
+        elif not _is_float_cast(facts, node) and not views.moves_elements(facts, node):
+            raise NearMissError(f"its scores pass through {op}")
+        moves = views.moves_elements(facts, node)
+        earlier = views.backward(facts, node, view) if moves else views.before_broadcast(view, facts.shape(before))
+        if earlier is None:
+            raise NearMissError(f"the axes of its scores cannot be followed through {op}")
+        if views.roles_of(earlier) != views.roles_of(view):
+            raise NearMissError("its mask may be larger than the scores")
+        view = earlier
+
+
+def _factor(term: Term, op: str) -> Term:
+    if KEY in term.roles:
+        raise NearMissError("its scores are multiplied by something that varies from key to key")
+    return term if op == "Mul" else apply("Reciprocal", term)
+
+
+def _is_float_cast(facts: Facts, node: ir.Node) -> bool:
+    dtypes = (facts.dtype(value) for value in (*inputs_of(node)[:1], *node.outputs))
+    is_wide = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
+    return op_of(node) in ("Cast", "CastLike") and all(dtype in is_wide for dtype in dtypes)
+
+
+def _labels(facts: Facts, node: ir.Node) -> tuple[list[str], list[str], list[str]]:
+    if op_of(node) in _INTEGER_PRODUCTS:
+        raise NearMissError("its products are quantized")
+    labels = product_labels(facts, node)
+    if labels is None or any(len(set(names)) < len(names) for names in labels):
+        raise NearMissError(f"the axes of its {node.op_type} are unknown or repeated")
+    return labels
+
+
+def _seen_by_labels(facts: Facts, value: ir.Value, names: Sequence[str], known: dict[str, tuple[Part, ...]]) -> View:
+    """The view of an operand of a product. Its one axis that the scores lack is the width."""
+    shape = facts.shape(value) or ()
+    parts = tuple(known.get(name, views.named(WIDTH, [size])[0]) for name, size in zip(names, shape, strict=True))
+    view = views.before_broadcast(parts, shape)
+    if view is None or sum(name not in known for name in names) != 1:
+        raise NearMissError("one of its products is not over one axis")
+    if any(size != 1 and not axis for size, axis in zip(shape, view, strict=True)):
+        raise NearMissError("its values may have more heads or batches than its scores")
+    return view
+
+
+def _read_product(facts: Facts, found: Found, node: ir.Node, view: View) -> None:
+    *sides, result = _labels(facts, node)
+    known = dict(zip(result, view, strict=True))
+    seen = [(v, _seen_by_labels(facts, v, names, known)) for v, names in zip(inputs_of(node), sides, strict=True)]
+    if KEY in views.roles_of(seen[0][1]) or QUERY in views.roles_of(seen[1][1]):
+        seen.reverse()
+    widths = {product(p.size for axis in view for p in axis if p.role == WIDTH) == 1 for _, view in seen}
+    is_shared = set(sides[0]) - set(result) == set(sides[1]) - set(result) and len(widths) == 1
+    if not is_shared or KEY in views.roles_of(seen[0][1]) or QUERY in views.roles_of(seen[1][1]):
+        raise NearMissError("its first product is not one of queries and keys")
+    found.query, found.key = (operands.upstream(facts, *pair, through_scales=True) for pair in seen)
+
+
+def _read_values(facts: Facts, found: Found, value: ir.Value, view: View) -> ir.Node | None:
+    """Walk from the softmax on to the second product. Return the `Dropout` on the way, if there is an active one."""
+    active = None
+    while True:
+        found.inner.append(value)
+        if (guarded := after_nan_guard(facts, value)) is not None:
+            value = guarded
+            continue
+        node = only_reader(value)
+        if node is None:
+            raise NearMissError("its probabilities are also used elsewhere")
+        if op_of(node) in _PRODUCTS + _INTEGER_PRODUCTS:
+            break
+        rate = dropout.rate(facts, node)
+        keeps_axes = _is_float_cast(facts, node) or rate == 0 or (rate is not None and active is None)
+        after = view if keeps_axes else views.forward(facts, node, view)
+        if after is None or node.inputs[0] is not value:
+            raise NearMissError(f"its probabilities pass through {op_of(node)}")
+        value, view, active = node.outputs[0], after, node if rate else active
+
+    *sides, result = _labels(facts, node)
+    own = 0 if node.inputs[0] is value else 1
+    values, known = operand(node, 1 - own), dict(zip(sides[own], view, strict=True))
+    summed = [name for name in sides[own] if name not in result]
+    is_over_keys = len(summed) == 1 and summed[0] in sides[1 - own] and values is not value
+    if not is_over_keys or any((p.role == KEY) != (name in summed) for name in known for p in known[name]):
+        raise NearMissError("its second product is not over the axis of the softmax")
+    seen = _seen_by_labels(facts, values, sides[1 - own], known)
+    if QUERY in views.roles_of(seen) or (KEY in views.roles_of(seen)) != (KEY in views.roles_of(view)):
+        raise NearMissError("its values do not go with the keys alone")
+    axes = {**dict(zip(sides[1 - own], seen, strict=True)), **known}
+    if axes.keys() - set(summed) != set(result):
+        raise NearMissError(f"{label(node)} sums over more than the keys")
+    found.value = operands.upstream(facts, values, seen, through_scales=False)
+    found.result = operands.downstream(facts, node.outputs[0], tuple(axes[name] for name in result))
+    return active
+
+
+def after_nan_guard(facts: Facts, value: ir.Value) -> ir.Value | None:
+    """The result of `Where(IsNaN(value), 0, value)`, if nothing else reads `value`."""
+    nodes = {op_of(node): node for node in readers(value)}
+    if len(readers(value)) != 2 or nodes.keys() != {"IsNaN", "Where"} or value.is_graph_output():
+        return None
+    test, where = nodes["IsNaN"].outputs[0], nodes["Where"]
+    is_guard = only_reader(test) is where and where.inputs[0] is test and where.inputs[2] is value
+    is_zero = facts.scalar(where.inputs[1]) == 0 and facts.shape(where.outputs[0]) == facts.shape(value)
+    return where.outputs[0] if is_guard and is_zero else None
