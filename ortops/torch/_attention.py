@@ -34,6 +34,12 @@ def outputs_for_backward(dtype: torch.dtype) -> int:
     return 0b0111 if dtype == torch.float32 else 0b1111
 
 
+def wanted_outputs(query: Tensor, *others: Tensor | None) -> int:
+    """The output alone, unless a backward pass to one of these tensors may follow."""
+    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (query, *others))
+    return outputs_for_backward(query.dtype) if trains and not _arguments.is_exporting() else 0b1
+
+
 def _gradients(grad: Tensor, a: Arguments, outputs: Sequence[Tensor], needed: Sequence[str]) -> Mapping[str, Tensor]:
     wanted = outputs_for_backward(grad.dtype)
     if a["wanted"] & wanted != wanted:
@@ -79,8 +85,6 @@ def attention(
     if (dtype := _arguments.autocast_dtype(query)) is not None:
         query, key, value = (_arguments.autocast(tensor, dtype) for tensor in (query, key, value))
         attn_mask = None if attn_mask is None else _arguments.autocast(attn_mask, dtype)
-    learned = (query, key, value, attn_mask, sinks)
-    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in learned)
     options = {
         **_score_rules(scale, softcap, is_causal, window, align),
         **_arguments.randomness(_NAME, _arguments.probability(_NAME, "dropout_p", dropout_p), seed, offset),
@@ -88,7 +92,7 @@ def attention(
         if alibi_slopes is None or not alibi_slopes.requires_grad
         else alibi_slopes.detach(),
         "sinks": sinks,
-        "wanted": outputs_for_backward(query.dtype) if trains and not _arguments.is_exporting() else 0b1,
+        "wanted": wanted_outputs(query, key, value, attn_mask, sinks),
     }
     if layout == "THD":
         return _packed((query, key, value), attn_mask, cu_seqlens_q, cu_seqlens_k, options)
@@ -163,7 +167,7 @@ def _dense(heads: Sequence[Tensor], mask: Tensor | None, layout: str, options: A
                 f"{_NAME}: {name}: expected rank {fewest} or more with layout {layout!r}, got shape {list(tensor.shape)}"
             )
     rank = max(tensor.dim() for tensor in heads)
-    heads = _broadcast([_with_rank(tensor, max(rank, 4)) for tensor in heads], head_axis)
+    heads = broadcast_heads([_with_rank(tensor, max(rank, 4)) for tensor in heads], head_axis)
     batch = heads[0].shape[:-3]
     if rank > 4:
         mask = None if mask is None else _with_batch(mask, heads[0])
@@ -189,7 +193,7 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor
 
 
-def _broadcast(heads: Sequence[Tensor], head_axis: int) -> list[Tensor]:
+def broadcast_heads(heads: Sequence[Tensor], head_axis: int) -> list[Tensor]:
     """Stretch axes of one element, as views. A single key head for many query heads needs no stretching."""
     heads = list(heads)
     rank = heads[0].dim()
