@@ -14,10 +14,14 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
 from ortops._operators import SIGNATURES
+from ortops._operators.attention import ATTENTION
 from ortops._operators.builder import Builder, constant_of
 from ortops._operators.signature import DOMAIN, DOMAIN_VERSION, MIN_OPSET, REVISION, Signature
 
 _FIRST_IR_VERSION_WITH_FUNCTIONS = 8
+# `onnxruntime.quantization` takes any node called Attention for Microsoft's and turns it into a QAttention, unless it
+# has this attribute. It means nothing to us.
+_QUANTIZER_GUARD = "qkv_hidden_sizes"
 
 
 def our_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -29,6 +33,7 @@ def our_nodes(model: ir.Model) -> Iterator[ir.Node]:
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     """A node's attributes by name, with the defaults filled in."""
     given = {name: attribute if attribute.is_ref() else attribute.value for name, attribute in node.attributes.items()}
+    given.pop(_QUANTIZER_GUARD, None)
     return {**SIGNATURES[node.op_type].attributes, **given}
 
 
@@ -69,6 +74,8 @@ def attach_bodies(model: ir.Model) -> None:
         raise ValueError(f"ortops nodes need opset {MIN_OPSET} or later, got {opset}")
     model.opset_imports[DOMAIN] = DOMAIN_VERSION
     model.ir_version = max(model.ir_version, _FIRST_IR_VERSION_WITH_FUNCTIONS)
+    for node in by_name.get(ATTENTION.name, ()):
+        node.attributes[_QUANTIZER_GUARD] = ir.AttrInt64s(_QUANTIZER_GUARD, [0])
     for name, nodes in by_name.items():
         if not any(why_library_is_needed(node) for node in nodes):
             body = _body(SIGNATURES[name], _settle_outputs(nodes), opset)
@@ -112,4 +119,6 @@ def _body(signature: Signature, outputs: int, opset: int) -> ir.Function:
     # Each branch named its values on its own, and ONNX wants names that are unique across branches.
     NameFixPass()(ir.Model(graph, ir_version=_FIRST_IR_VERSION_WITH_FUNCTIONS))
     declared = [ir.Attr(name, kind, None) for name, kind in {**kinds, "revision": ir.AttributeType.INT}.items()]
+    if signature is ATTENTION:
+        declared.append(ir.Attr(_QUANTIZER_GUARD, ir.AttributeType.INTS, None))
     return ir.Function(DOMAIN, signature.name, graph=graph, attributes=declared)
