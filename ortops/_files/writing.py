@@ -40,11 +40,11 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def save_model(model: ir.Model, path: str | os.PathLike[str]) -> Path | None:
+def save_model(model: ir.Model, path: str | os.PathLike[str], *, external_data: bool = False) -> Path | None:
     """Write `model` atomically, and return the data file written beside it, if any. `model` stays usable.
 
-    The weights go into `<path>.data` if they came from external data or do not fit into 2 GB. A data file that the
-    model was read from is never written to; a model that replaces its own file goes on using it.
+    The weights go into `<path>.data` if that is asked for, or they came from external data or do not fit into 2 GB.
+    A data file that the model was read from is never written to; a model that replaces its own file goes on using it.
     """
     check_writable(path)
     target = Path(path)
@@ -54,7 +54,7 @@ def save_model(model: ir.Model, path: str | os.PathLike[str]) -> Path | None:
         raise ValueError(f"cannot write {target}: it holds the weights of the input")
     if target.resolve() == model.meta.get(MODEL_FILE):
         left_out = _keep_in_place(target.parent.resolve(), left_out)
-    if not _files_behind(left_out) and _fits(proto, left_out):
+    if not external_data and not _files_behind(left_out) and _fits(proto, left_out):
         with atomic_write(target) as stream:
             _write_inline(stream, proto, left_out)
         return None

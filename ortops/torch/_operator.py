@@ -36,7 +36,7 @@ class Operator:
     ) -> None:
         self.signature = signature
         self._name, self._inputs = signature.name, signature.inputs
-        self._outputs = outputs
+        self.outputs = outputs
         self._plain = plain
         self._defaults = {**dict.fromkeys(signature.inputs), **signature.attributes}
         name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", signature.name).lower()
@@ -85,7 +85,7 @@ class Operator:
         return _unwrapped(
             [
                 inputs[0].new_empty(shape if wanted >> index & 1 else (0,), dtype=dtype)
-                for index, (shape, dtype) in enumerate(self._outputs(arguments))
+                for index, (shape, dtype) in enumerate(self.outputs(arguments))
             ]
         )
 

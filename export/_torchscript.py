@@ -1,0 +1,144 @@
+"""Our symbolics in the TorchScript exporter."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.onnx import symbolic_helper
+from torch.onnx._internal.torchscript_exporter.registration import registry
+
+from ortops._operators import DROPOUT_MASK
+from ortops._operators.signature import DOMAIN, MIN_OPSET
+from ortops.export._sdpa import EXAMPLE_SHAPE
+from ortops.export._symbolics import Symbolic, replay, symbolic_for
+from ortops.torch._operator import OPERATORS, Operator
+
+# A symbolic that is registered for the exporter's base opset serves all others.
+_BASE_OPSET = 9
+_SUFFIXES = {
+    ir.AttributeType.INT: "i",
+    ir.AttributeType.INTS: "i",
+    ir.AttributeType.FLOAT: "f",
+    ir.AttributeType.STRING: "s",
+}
+
+
+def register_operators() -> None:
+    for operator in OPERATORS.values():
+        torch.onnx.register_custom_op_symbolic(operator.op.name(), functools.partial(_export, operator), _BASE_OPSET)
+
+
+@contextlib.contextmanager
+def overriding(op: Any, symbolic: Symbolic) -> Iterator[None]:
+    """Export one of PyTorch's operators by `symbolic` for a while, unless the user has a symbolic for it."""
+    name = op.name()
+    group = registry.get_function_group(name)
+    if group is not None and group._functions._overrides:
+        yield
+        return
+    torch.onnx.register_custom_op_symbolic(name, lambda g, *values: _translate(op, symbolic, g, values), MIN_OPSET)
+    try:
+        yield
+    finally:
+        torch.onnx.unregister_custom_op_symbolic(name, MIN_OPSET)
+
+
+def _export(operator: Operator, g: Any, *values: Any) -> Any:
+    outputs = _translate(operator.op, symbolic_for(operator.signature), g, values)
+    typed = _output_types(operator, g, values)
+    for output, (shape, dtype) in zip(outputs if isinstance(outputs, tuple) else [outputs], typed, strict=True):
+        sizes = [size if isinstance(size, int) else None for size in shape]
+        output.setType(values[0].type().with_dtype(dtype).with_sizes(sizes))
+    return outputs
+
+
+def _output_types(operator: Operator, g: Any, values: Sequence[Any]) -> list[tuple[Sequence[Any], torch.dtype]]:
+    """What the exporter cannot infer. The traced sizes will not do, as they do not tell which axes are dynamic."""
+    if operator.signature is DROPOUT_MASK:
+        return [([None], torch.uint8)]
+    unknown = ShapeEnv().create_unbacked_symint
+
+    def described(value: Any, traced: Any, is_tensor: bool) -> Any:
+        if not is_tensor:
+            return _python_value(value)
+        sizes = [unknown() if size is None else size for size in _sizes(value, traced) or ()]
+        return SimpleNamespace(shape=sizes, dtype=_dtype(value, traced))
+
+    arguments = operator.named([described(*item) for item in _arguments(operator.op, g, values)])
+    wanted = arguments.get("wanted", 1)
+    return [
+        (shape, dtype) if wanted >> index & 1 else ([0], torch.float32 if wanted >> index == 0 else dtype)
+        for index, (shape, dtype) in enumerate(operator.outputs(arguments))
+    ]
+
+
+def _translate(op: Any, symbolic: Symbolic, g: Any, values: Sequence[Any]) -> Any:
+    natives: dict[ir.Value, Any] = {}
+
+    def argument(value: Any, traced: Any, is_tensor: bool) -> Any:
+        if not is_tensor and symbolic_helper._is_constant(value):
+            return _python_value(value)
+        stand_in = _stand_in(value, traced)
+        natives[stand_in] = value
+        return stand_in
+
+    arguments = [argument(*item) for item in _arguments(op, g, values)]
+    outputs = replay(symbolic, arguments, natives, functools.partial(_write, g))
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _arguments(op: Any, g: Any, values: Sequence[Any]) -> Iterator[tuple[Any, Any, bool]]:
+    """Each argument as exported and as traced, and whether it is a tensor. By now numbers look like tensors too."""
+    for value, traced, declared in zip(values, g.original_node.inputs(), op._schema.arguments, strict=True):
+        yield value, traced, "Tensor" in str(declared.type) and not symbolic_helper._is_none(value)
+
+
+def _python_value(value: Any) -> Any:
+    if symbolic_helper._is_none(value):
+        return None
+    return value.node().t("value").tolist()
+
+
+def _sizes(value: Any, traced: Any) -> Sequence[int | None] | None:
+    """None stands for a dynamic axis, or for all of them if not even the rank is known."""
+    known: list[int | None] | None = symbolic_helper._get_tensor_sizes(value)
+    rank = symbolic_helper._get_tensor_rank(traced)
+    return [None] * rank if known is None and rank is not None else known
+
+
+def _dtype(value: Any, traced: Any) -> torch.dtype | None:
+    types = [item.type() for item in (value, traced) if isinstance(item.type(), torch.TensorType)]
+    return next((dtype for known in types if (dtype := known.dtype())), None)
+
+
+def _stand_in(value: Any, traced: Any) -> ir.Value:
+    sizes, dtype = _sizes(value, traced), _dtype(value, traced)
+    stand_in = ir.Value(
+        shape=None if sizes is None else ir.Shape(sizes),
+        type=None if dtype is None else ir.TensorType(from_torch_dtype(dtype)),
+    )
+    if (example := symbolic_helper._get_tensor_sizes(traced)) is not None:
+        stand_in.meta[EXAMPLE_SHAPE] = example
+    if value.node().kind() == "onnx::Constant":
+        stand_in.const_value = ir.tensor(value.node().t("value"))
+    return stand_in
+
+
+def _write(g: Any, node: ir.Node, inputs: Sequence[Any]) -> Sequence[Any]:
+    attributes: dict[str, Any] = {}
+    for name, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.TENSOR:
+            attributes[f"{name}_t"] = torch.tensor(attribute.value.numpy())
+        else:
+            attributes[f"{name}_{_SUFFIXES[attribute.type]}"] = attribute.value
+    kind = f"{DOMAIN}::{node.op_type}" if node.domain == DOMAIN else node.op_type
+    outputs = g.op(kind, *inputs, outputs=len(node.outputs), **attributes)
+    return outputs if isinstance(outputs, tuple) else [outputs]
