@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(facts)
         return 0
-    facts.pop("instruction_sets")
+    del facts["instruction_sets"]  # So that the only set named in the text is the one in use.
     print_table([(name.replace("_", " "), str(fact or "not installed")) for name, fact in facts.items()])
     return 0
 

@@ -38,7 +38,8 @@ class Input:
     dtype: ir.DataType | None  # None for a sequence or a map
     dims: tuple[int | str | None, ...] | None
     # The rows of the smallest table that this input indexes.
-    vocabulary: int | None = None
+    vocabulary: int | None
+    role: Role
 
     @property
     def is_float(self) -> bool:
@@ -48,10 +49,6 @@ class Input:
     def is_image(self) -> bool:
         holds_pixels = self.is_float or self.dtype == ir.DataType.UINT8
         return holds_pixels and len(self.dims or ()) == 4 and self.role is Role.OTHER
-
-    @property
-    def role(self) -> Role:
-        return next(role for role in Role if re.search(role.value, self.name, re.IGNORECASE))
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,16 @@ def _read(path: str) -> Interface:
 def _describe(value: ir.Value) -> Input:
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
     dims = None if value.shape is None else tuple(map(_dimension, value.shape))
-    return Input(value.name or "", dtype, dims, _vocabulary(value) if dtype and dtype.is_integer() else None)
+    return Input(
+        value.name or "", dtype, dims, _vocabulary(value) if dtype and dtype.is_integer() else None, _role(value)
+    )
+
+
+def _role(value: ir.Value) -> Role:
+    role = next(role for role in Role if re.search(role.value, value.name or "", re.IGNORECASE))
+    # Under any name, a cache is what the model appends to and hands back.
+    grows = any(node.op_type == "Concat" and i == 0 and node.outputs[0].is_graph_output() for node, i in value.uses())
+    return Role.CACHE if role is Role.OTHER and grows and len(value.shape or ()) >= 3 else role
 
 
 def _dimension(dim: int | ir.SymbolicDim) -> int | str | None:
