@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import pickle
+import shutil
 import signal
 import statistics
 import subprocess
@@ -41,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _bench(path: str, feeds: Feeds, arguments: argparse.Namespace) -> dict[str, Any]:
     milliseconds, peak = [], 0
-    with tqdm(desc=printable(path), unit="run", leave=False, disable=None) as progress:
+    columns, rows = shutil.get_terminal_size()  # Left to itself, tqdm draws nothing on a terminal that has no size.
+    with tqdm(desc=printable(path), unit="run", leave=False, disable=None, ncols=columns - 1, nrows=rows) as progress:
         for event in _events(path, (path, feeds, arguments.threads, arguments.runs)):
             if "error" in event:
                 raise ValueError(event["error"])

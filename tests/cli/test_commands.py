@@ -103,6 +103,15 @@ def test_bench_charges_memory_to_the_model_that_used_it(cli):
     assert large - small > 100
 
 
+@pytest.mark.usefixtures("cli")
+def test_bench_shows_progress_on_a_terminal():
+    ours, theirs = os.openpty()
+    subprocess.run([sys.executable, "-m", "ortops", "bench", "model.onnx", "--runs", "1"], stderr=theirs, check=True)
+    os.write(theirs, b"end")
+    assert b"model.onnx" in os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+
+
 def python_m_ortops(*arguments, **environment):
     command = [sys.executable, "-m", "ortops", *arguments]
     return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, check=False)

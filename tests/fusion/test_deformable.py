@@ -151,7 +151,8 @@ def core(weights="b, 1, q, 4", axis=3, element="float", in_branch=False):
         body = f"r2 = If(flag) <then_branch = a {branch}, else_branch = b {branch.replace('(terms,', '(samples,')}>"
     return parse(
         f"""g ({element}[b, 4, h, w] image, {element}[b, q, 4, 2] grid, {element}[{weights}] weights, bool flag)
-            => ({element}[b, ?, ?] y) <int64[1] axes = {{{axis}}}> {{ {body}  y = Neg({"r2" if in_branch else "r"}) }}"""
+            => ({element}[b, ?, ?] y) <int64[1] axes = {{{axis}}}>
+            {{ {body}  y = Neg({"r2" if in_branch else "r"}) }}"""
     )
 
 
