@@ -55,8 +55,8 @@ class Example:
             options["dynamic_shapes"] = {"tensors": tuple(dict(self.dynamic) for _ in self.inputs)}
         elif self.dynamic:
             options["dynamic_axes"] = {name: dict(self.dynamic) for name in self.inputs}
-        names = {"input_names": list(self.inputs), "output_names": list(self.outputs)}
-        torch.onnx.export(self.module, tuple(self.inputs.values()), os.fspath(path), **names, **options)
+        options.update(input_names=list(self.inputs), output_names=list(self.outputs))
+        torch.onnx.export(self.module, tuple(self.inputs.values()), os.fspath(path), **options)
 
 
 class _Positional(nn.Module):
@@ -183,14 +183,14 @@ def _leave_initial_values(network: nn.Module) -> None:
         elif layer_and_kind == "query_position_embeddings.weight":
             nn.init.normal_(weight)
         elif weight.is_floating_point() and (weight.dim() == 1 or weight.count_nonzero() == 0):
-            weight += 0.02 * torch.randn_like(weight)
+            weight.add_(0.02 * torch.randn_like(weight))
 
 
 def _rescale(layer: nn.Module, _: Any, result: Tensor) -> Tensor:
     """Bring a layer's output near unit variance, by a power of two so that rounding cannot change the factor."""
     factor = torch.exp2(-torch.log2(result.std()).round())
     for weight in layer.parameters():
-        weight *= factor
+        weight.mul_(factor)
     return result * factor
 
 

@@ -10,7 +10,7 @@ from onnx_ir.passes.common import InlinePass
 
 from ortops._fusion import attention_nodes, deformable, opsets, softmax, spelled_attention
 from ortops._fusion.editor import Editor
-from ortops._fusion.nodes import op_of
+from ortops._fusion.nodes import op_of, root_graphs
 from ortops._fusion.report import Report
 from ortops._operators.bodies import attach_bodies, our_nodes
 from ortops._operators.signature import DOMAIN, MIN_OPSET
@@ -37,7 +37,7 @@ def fuse_model(model: ir.Model) -> Report:
 
 
 def _domains(model: ir.Model) -> set[str]:
-    return {node.domain for graph in (model.graph, *model.functions.values()) for node in graph.all_nodes()}
+    return {node.domain for graph in root_graphs(model) for node in graph.all_nodes()}
 
 
 def _fuse(model: ir.Model) -> Report:

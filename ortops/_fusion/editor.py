@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ortops._fusion.dims import Dim, quotient, static
 from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import attribute, is_used, label, op_of, operands, subgraphs
+from ortops._fusion.nodes import attribute, is_used, label, op_of, operands, root_graphs, subgraphs
 from ortops._fusion.report import Fused, NearMiss
 from ortops._operators.builder import Builder
 from ortops._operators.signature import DOMAIN, MIN_OPSET
@@ -224,6 +224,6 @@ def _detach(node: ir.Node) -> list[ir.Value]:
 def _names(model: ir.Model) -> set[str]:
     """The names in use that a fresh one could meet, without the number of the output."""
     items: list[ir.Node | ir.Value] = []
-    for graph in (*model.graphs(), *(function.graph for function in model.functions.values())):
+    for graph in (graph for root in root_graphs(model) for graph in (root, *root.subgraphs())):
         items += [*graph.inputs, *graph.initializers.values(), *graph, *(v for node in graph for v in node.outputs)]
     return {item.name.partition(".")[0] for item in items if item.name and item.name.startswith(DOMAIN)}

@@ -217,10 +217,8 @@ class Facts:
             fact = self._fact(value)
             if fact.dtype is None:
                 return ()
-            shape = fact.shape and [
-                n if isinstance(n, int) else names.setdefault(n, f"{len(names)}") for n in fact.shape
-            ]
-            types[f"in{index}"] = onnx.helper.make_tensor_type_proto(fact.dtype, shape)
+            shape = [n if isinstance(n, int) else names.setdefault(n, f"{len(names)}") for n in fact.shape or ()]
+            types[f"in{index}"] = onnx.helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else shape)
             if index and (array := self.constant(value)) is not None:
                 data[f"in{index}"] = onnx.numpy_helper.from_array(array)
         inputs = ["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)]

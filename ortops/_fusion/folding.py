@@ -136,7 +136,7 @@ def compare(op: str, low: Dim, high: Dim) -> bool | None:
 
 def _on_sizes(facts: Facts, op: str, *sizes: Any) -> Dim | None:
     if op == "Where":
-        return None if sizes[0] is None else sizes[1] if sizes[0] else sizes[2]  # type: ignore[no-any-return]
+        return None if sizes[0] is None else sizes[1] if sizes[0] else sizes[2]
     if None in sizes:
         return None
     a: Dim = sizes[0]

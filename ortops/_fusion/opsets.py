@@ -9,7 +9,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ortops._fusion.editor import Edit, Editor
-from ortops._fusion.nodes import attribute, op_of, operand, optional_input
+from ortops._fusion.nodes import attribute, op_of, operand, optional_input, root_graphs
 from ortops._operators.signature import MIN_OPSET
 
 OLDEST_OPSET = 11
@@ -55,14 +55,13 @@ def convert(editor: Editor) -> None:
             _flatten_first(g, node)
         if g.nodes:
             editor.commit(g)
-    for owner in (model, *model.functions.values()):
-        if "" in owner.opset_imports:
-            owner.opset_imports[""] = MIN_OPSET
+    for graph in root_graphs(model):
+        if "" in graph.opset_imports:
+            graph.opset_imports[""] = MIN_OPSET
 
 
 def _old_nodes(model: ir.Model) -> list[ir.Node]:
-    graphs = (model.graph, *model.functions.values())
-    nodes = (node for graph in graphs for node in ir.traversal.RecursiveGraphIterator(graph))
+    nodes = (node for graph in root_graphs(model) for node in graph.all_nodes())
     return [node for node in nodes if not node.domain and (node.version or 0) < MIN_OPSET]
 
 

@@ -105,13 +105,15 @@ class Ramps:
             return None if ramps is None else self._elementwise(node, ramps, shape)
         if op == "Concat":
             return self._joined(node, rank, depth)
-        if op not in ("Slice", "CumSum", "Gather", "GatherND") and not views.moves_elements(self._facts, node):
+        if op not in ("Slice", "CumSum", "Gather", "GatherND", "Tile") and not views.moves_elements(self._facts, node):
             return None
         data, before = self.of(operand(node), depth), self._facts.shape(operand(node))
         if data is None or before is None:
             return None
         if data.is_uniform:
             return _uniform(data.start, rank) if op != "CumSum" or data.start == 0 else None
+        if op == "Tile":
+            return data if all(s == 0 or a == b for s, a, b in zip(data.steps, before, shape, strict=True)) else None
         if op == "Slice":
             return self._sliced(node, data)
         if op == "GatherND":

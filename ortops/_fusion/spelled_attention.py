@@ -108,7 +108,7 @@ def _is_weight(facts: Facts, value: ir.Value) -> bool:
 
 
 def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[ir.Value], shape: Shape) -> _Match:
-    """The leading axes of the scores can be parted into batch and heads in several ways. Take the one that saves most."""
+    """The leading axes of the scores can be parted into batch and heads in several ways. Take the best."""
     total = product(shape[:-2])
 
     def match(heads: Dim) -> _Match:
@@ -134,9 +134,15 @@ def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[i
     )
 
 
-def _require_only_reader(value: ir.Value, reader: ir.Node, what: str) -> None:
-    if only_reader(value) is not reader:
-        raise NearMissError(f"its {what} are also used elsewhere")
+def _subtracts_row_maximum(facts: Facts, node: ir.Node) -> bool:
+    """Whether this is `x - x.max(-1, keepdims=True)`, which a softmax does not notice, and nothing else reads `x`."""
+    maximum = operand(node, 1).producer() if op_of(node) == "Sub" else None
+    if maximum is None or op_of(maximum) != "ReduceMax" or only_reader(maximum.outputs[0]) is not node:
+        return False
+    scores = operand(node)
+    is_last = facts.integers(maximum, 1, "axes") in ((-1,), (len(facts.shape(scores) or ()) - 1,))
+    is_private = set(readers(scores)) == {node, maximum} and not scores.is_graph_output()
+    return is_last and is_private and bool(attribute(maximum, "keepdims", 1))
 
 
 def _read_scores(
@@ -147,8 +153,13 @@ def _read_scores(
     for value, before in zip(path, [*path[1:], None], strict=True):
         node = value.producer()
         assert node is not None
-        _require_only_reader(value, user, "scores")
+        if only_reader(value) is not user and not _subtracts_row_maximum(facts, user):
+            raise NearMissError("its scores are also used elsewhere")
         user, op, dtype = node, op_of(node), facts.dtype(value)
+        if _subtracts_row_maximum(facts, node):
+            if found.steps or found.factors or "softcap" in found.attributes or [p.role for p in view[-1]] != [KEY]:
+                raise NearMissError("its scores are shifted by their maximum before they are complete")
+            continue
         if before is None:
             found.scale = scale * found.attributes.get("softcap", 1.0)
             _read_product(facts, found, node, view)

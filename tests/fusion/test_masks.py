@@ -1,0 +1,201 @@
+"""Mask rules, and the answer of fully hidden rows. The padding of `real` always includes such rows."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.fusion.graphs import (
+    POSITIONS,
+    PRODUCT,
+    QKV,
+    SIZES,
+    WEIGHTED,
+    assert_same_results,
+    feeds_for,
+    fires,
+    fuse,
+    graph,
+    largest_tensor,
+)
+
+PADDED = f"{QKV}, int64[B,T] real"
+PADDING = "real4 = Unsqueeze(real, v12) is_real = Cast<to=9>(real4)"
+CAUSAL = "causal = LessOrEqual(j, i)"
+LONG = {"B": 1, "S": 100, "T": 100}
+
+
+def hide(level, how):
+    if how == "fill":
+        return f"masked = Where(shown, s, {level})"
+    return f"penalty = Where(shown, zero, {level}) masked = Add(s, penalty)"
+
+
+def masked(rule, hiding=hide("lowest", "add"), inputs=PADDED, **arrays):  # noqa: B008
+    return graph(
+        f"{PRODUCT} {POSITIONS} {PADDING if 'is_real' in rule else ''} {rule} {hiding} {WEIGHTED}", inputs, **arrays
+    )
+
+
+def assert_nothing_square(result):
+    assert largest_tensor(result.model, feeds_for(result.model, LONG)) < LONG["S"] * LONG["T"]
+
+
+SQUARE = "qs = Unsqueeze(queries, v0) ks = Unsqueeze(keys, v0) square = Concat<axis=0>(qs, ks)"
+ONES = f"{SQUARE} ones = ConstantOfShape<value = float[1] {{1}}>(square)"
+RULES = [
+    ("shown = LessOrEqual(j, i)", {"causal"}),
+    ("above = Greater(j, i) shown = Not(above)", {"causal"}),
+    ("next = Add(i, i1) shown = Greater(next, j)", {"causal"}),
+    ("past = Sub(keys, queries) at = Add(i, past) shown = GreaterOrEqual(at, j)", {"causal"}),
+    (f"{ONES} lower = Trilu<upper=0>(ones) shown = Cast<to=9>(lower)", {"causal"}),
+    (f"{ONES} upper = Trilu(ones, i1) shown = Equal(upper, zero)", {"causal"}),
+    ("shown = Less(j, i)", {"window"}),
+    ("shown = GreaterOrEqual(j, i)", {"window"}),
+    ("shown = Equal(j, i)", {"causal", "window"}),
+    ("d = Sub(i, j) far = Abs(d) shown = LessOrEqual(far, i2)", {"window"}),
+    ("d = Sub(j, i) far = Abs(d) out = Greater(far, i2) shown = Not(out)", {"window"}),
+    (f"{CAUSAL} d = Sub(i, j) near = Less(d, i3) shown = And(causal, near)", {"causal", "window"}),
+    (f"{CAUSAL} shown = And(causal, is_real)", {"causal", "padding"}),
+    ("a = Greater(j, i) b = Not(is_real) c = Or(a, b) shown = Not(c)", {"causal", "padding"}),
+    ("always = GreaterOrEqual(i, i0) shown = And(always, is_real)", {"padding"}),
+    (f"{SQUARE} shown = Expand(is_real, square)", {"padding"}),
+    (f"{SQUARE} yes = Cast<to=9>(i1) shown = Expand(yes, square)", set()),
+]
+
+
+@pytest.mark.parametrize(("rule", "absorbed"), RULES)
+@pytest.mark.parametrize("hiding", [hide("lowest", "add"), hide("minus_infinity", "add"), hide("minus_1e4", "fill")])
+def test_rules_are_recovered(rule, absorbed, hiding):
+    result = fires(masked(rule, hiding))
+    assert result.absorbed == {"transposes", *absorbed}
+    assert_nothing_square(result)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "twice = Mul(i, i2) shown = LessOrEqual(j, twice)",
+        "total = Add(i, j) shown = LessOrEqual(total, i3)",
+        f"{CAUSAL} shown = Or(causal, is_real)",
+        f"{CAUSAL} first = Less(j, i2) shown = Or(causal, first)",
+        "d = Sub(i, j) far = Abs(d) shown = Greater(far, i1)",
+        "a = Div(i, i2) b = Div(j, i2) shown = Equal(a, b)",
+        "n = ReduceSum<keepdims=0>(real) m = Mod(n, i3) at = Add(i, m) shown = LessOrEqual(j, at)",
+        "half_keys = Div(keys, i2) at = Add(i, half_keys) shown = LessOrEqual(j, at)",
+    ],
+)
+@pytest.mark.parametrize("hiding", [hide("lowest", "add"), hide("minus_infinity", "fill")])
+def test_other_masks_are_passed_on(rule, hiding):
+    assert not fires(masked(rule, hiding)).absorbed & {"causal", "window"}
+
+
+def test_a_mild_constant_keeps_its_meaning():
+    assert "dense bias" in fires(masked("shown = LessOrEqual(j, i)", hide("minus_2", "add"))).absorbed
+
+
+def test_a_sum_that_keeps_the_scores_is_a_rule_only_where_no_row_is_fully_hidden():
+    hiding = hide("minus_1e4", "add")
+    assert "causal" in fires(masked("shown = LessOrEqual(j, i)", hiding)).absorbed
+    # Near 1e4, float32 has steps of 1e-3.
+    assert "dense bias" in fires(masked(f"{CAUSAL} shown = And(causal, is_real)", hiding), tolerance=2e-3).absorbed
+
+
+def test_old_padding_is_never_expanded():
+    body = f"""real4 = Unsqueeze(real, v12) {SQUARE} wide = Expand(real4, square) f = Cast<to=1>(wide)
+        inverse = Sub(one, f) penalty = Mul(inverse, lowest)"""
+    result = fires(masked(body, "masked = Add(s, penalty)"))
+    assert "bias" in result.absorbed
+    assert_nothing_square(result)
+
+
+def test_a_rule_is_parted_from_a_bias():
+    hiding = f"{hide('lowest', 'add')}".replace(
+        "masked = Add(s, penalty)", "b = Add(penalty, slope) masked = Add(s, b)"
+    )
+    rule = f"{CAUSAL} shown = And(causal, is_real) jf = Cast<to=1>(j) slope = Mul(jf, half)"
+    result = fires(masked(rule, hiding))
+    assert result.absorbed == {"transposes", "causal", "padding", "bias"}
+    assert_nothing_square(result)
+
+
+def test_a_bias_from_outside_may_hide_keys_itself():
+    model = masked(
+        f"{CAUSAL} shown = Identity(causal)",
+        "a = Where(shown, s, lowest) masked = Add(a, bias)",
+        f"{QKV}, float[T] bias",
+    )
+    feeds = feeds_for(model, SIZES[0])
+    feeds["bias"][:3] = np.finfo(np.float32).min
+    assert_same_results(model, fuse(model).model, [feeds])
+
+
+@pytest.mark.parametrize("start", ["v0", "past"])
+def test_a_stored_triangle_that_is_cut_to_size(start):
+    rule = f"""qs = Unsqueeze(queries, v0) ks = Unsqueeze(keys, v0) past = Sub(ks, qs) end = Add({start}, qs)
+        some = Slice(triangle, {start}, end, v2) part = Slice(some, v0, ks, v3) shown = Cast<to=9>(part)"""
+    model = masked(
+        rule, inputs="float[B,2,S,8] q, float[B,2,T,8] old", triangle=np.tri(128, dtype=np.float32)[None, None]
+    )
+    joined = graph("k = Concat<axis=2>(old, q) v = Neg(k)").graph.node
+    nodes = [*joined, *model.graph.node]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    result = fires(model)
+    assert result.absorbed == {"transposes", "causal"}
+    assert result.attributes["bottom_right"] == (start == "past")
+    assert "triangle" not in [tensor.name for tensor in result.model.graph.initializer]
+
+
+STATIC = "float[2,2,5,8] q, float[2,2,7,8] k, float[2,2,7,8] v"
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.integers(-5, 7), st.integers(0, 12), st.lists(st.booleans(), min_size=7, max_size=7), st.booleans())
+def test_a_constant_band_becomes_a_rule(first, width, columns, is_padded):
+    distance = np.arange(7) - np.arange(5)[:, None]
+    shown = (distance >= first) & (distance <= first + width) & (np.array(columns) | (not is_padded))
+    penalty = np.where(shown, 0, np.finfo(np.float32).min).astype(np.float32)
+    result = fires(graph(f"{PRODUCT} masked = Add(s, penalty) {WEIGHTED}", STATIC, penalty=penalty), sizes=[{}])
+    assert not result.absorbed & {"dense mask", "dense bias"}
+
+
+def test_a_constant_with_one_hole_is_no_rule():
+    shown = np.tri(5, 7, dtype=bool)
+    shown[3, 1] = False
+    model = graph(f"{PRODUCT} masked = Where(shown, s, minus_infinity) {WEIGHTED}", STATIC, shown=shown)
+    assert "dense mask" in fires(model, sizes=[{}]).absorbed
+
+
+def test_a_mask_that_can_be_overridden_is_no_rule():
+    inputs = f"{STATIC}, bool[5,7] shown"
+    model = graph(
+        f"{PRODUCT} masked = Where(shown, s, minus_infinity) {WEIGHTED}", inputs, shown=np.tri(5, 7, dtype=bool)
+    )
+    assert "dense mask" in fires(model, sizes=[{}]).absorbed
+
+
+_HIDINGS = st.tuples(
+    st.sampled_from(["causal", "is_real", "near", "both"]),
+    st.sampled_from(["lowest", "minus_infinity", "minus_1e4", "minus_2"]),
+    st.sampled_from(["fill", "add", "bias"]),
+)
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.lists(_HIDINGS, min_size=1, max_size=3))
+def test_any_order_of_masks_keeps_the_answer_of_every_row(hidings):
+    lines = [
+        f"{CAUSAL} d = Sub(i, j) near = Less(d, i2) both = And(causal, is_real) jf = Cast<to=1>(j) s0 = Identity(s)"
+    ]
+    for n, (shown, level, how) in enumerate(hidings):
+        added = f"Where({shown}, {'zero' if how == 'add' else 'jf'}, {level})"
+        step = (
+            f"s{n + 1} = Where({shown}, s{n}, {level})"
+            if how == "fill"
+            else f"b{n} = {added} s{n + 1} = Add(s{n}, b{n})"
+        )
+        lines.append(step)
+    model = masked(" ".join(lines), f"masked = Identity(s{len(hidings)})")
+    # Sums near 3e4 round in steps of 2e-3.
+    assert_same_results(model, fuse(model).model, [feeds_for(model, sizes) for sizes in SIZES], tolerance=5e-3)
