@@ -53,6 +53,10 @@ HWY_INLINE Vec widen(V narrow) {
     return narrow;
   } else if constexpr (std::is_same_v<T, uint8_t>) {
     return hn::ConvertTo(kF, hn::PromoteTo(kI, narrow));
+  } else if constexpr (std::is_same_v<T, hwy::float16_t> && HWY_ARCH_X86 && kLanes < 8) {
+    // Without F16C, Highway reads infinities and NaNs as numbers from 65536 on.
+    const Vec wide = hn::PromoteTo(kF, narrow);
+    return hn::Or(wide, hn::IfThenElseZero(hn::Abs(wide) >= splat(65536), splat(kInfinity)));
   } else {
     return hn::PromoteTo(kF, narrow);
   }
