@@ -11,9 +11,45 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ortops._operators.attention import OPEN
+from ortops.torch._arguments import is_tracing
 
-# No mask broadcasts like this, so code that gets around `__torch_function__` fails instead of reading it.
-_PLACEHOLDER = torch.empty((0,) * 5, dtype=torch.bool, device="cpu")
+# What code would read that gets around `__torch_function__`. It must not pass for a mask.
+_PLACEHOLDER = torch.full((), torch.nan, device="cpu")
+# The questions that checkpointing, torch.compile and transformers ask of every tensor, and that need no values.
+_ABOUT_THE_TENSOR = frozenset(
+    [
+        "shape",
+        "size",
+        "ndim",
+        "dim",
+        "ndimension",
+        "numel",
+        "stride",
+        "storage_offset",
+        "untyped_storage",
+        "dtype",
+        "device",
+        "layout",
+        "is_cpu",
+        "is_cuda",
+        "is_meta",
+        "is_nested",
+        "is_sparse",
+        "is_quantized",
+        "is_mkldnn",
+        "is_conj",
+        "is_neg",
+        "is_inference",
+        "is_leaf",
+        "requires_grad",
+        "grad",
+        "grad_fn",
+        "grad_dtype",
+        "_base",
+        "_is_view",
+        "_version",
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -38,15 +74,18 @@ class DeferredMask(Tensor):
     rules: Rules
     built: Tensor | None
     _build: Callable[[], Tensor]
-    _facts: Mapping[str, Any]
+    _traced_facts: Mapping[str, Any]
 
     @staticmethod
     def make(
         rules: Rules, build: Callable[[], Tensor], shape: Sequence[Any], dtype: torch.dtype, device: torch.device
     ) -> DeferredMask:
-        mask = Tensor._make_subclass(DeferredMask, _PLACEHOLDER)
+        # A compiled layer checks the real shape and type of its inputs. An exporter must not see the placeholder at all.
+        stand_in = _PLACEHOLDER if is_tracing() else _PLACEHOLDER.to(device, dtype).expand(*shape)
+        mask = Tensor._make_subclass(DeferredMask, stand_in)
         mask.rules, mask.built, mask._build = rules, None, build
-        mask._facts = {"shape": torch.Size(shape), "ndim": len(shape), "dtype": dtype, "device": device}
+        facts = {"shape": tuple(shape), "ndim": len(shape), "dim": len(shape), "dtype": dtype, "device": device}
+        mask._traced_facts = facts if is_tracing() else {}
         return mask
 
     def dense(self) -> Tensor:
@@ -61,10 +100,11 @@ class DeferredMask(Tensor):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = func.__self__.__name__  # type: ignore[attr-defined]
-        if len(args) == 1 and not kwargs and isinstance(args[0], cls) and args[0].built is None:
-            facts = args[0]._facts
-            known = {**facts, "size": facts["shape"], "dim": facts["ndim"], "requires_grad": False}
-            if name in known:
-                return known[name]
+        if name in _ABOUT_THE_TENSOR and args and isinstance(args[0], cls):
+            if not args[0]._traced_facts:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **(kwargs or {}))
+            if name in args[0]._traced_facts and len(args) == 1 and not kwargs:
+                return args[0]._traced_facts[name]
         args, kwargs = tree_map_only(cls, cls.dense, (tuple(args), dict(kwargs or {})))
         return func(*args, **(kwargs or {}))

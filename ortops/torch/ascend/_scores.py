@@ -131,7 +131,7 @@ def dense_arguments(
     elif encoding.bias is not None:
         bias = encoding.bias
         if encoding.factor != 1:
-            bias = _widened(bias, query) * encoding.factor
+            bias = _widened(bias, query) * torch.full((), encoding.factor, dtype=torch.float32)  # rounded as `scale` is
         arguments["bias"] = bias if bias.dtype == query.dtype else _widened(bias, query)
     if masks:
         arguments["mask"] = masks[0] if len(masks) == 1 else masks[0] & masks[1]
