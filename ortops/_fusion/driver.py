@@ -28,6 +28,9 @@ def fuse_model(model: ir.Model) -> Report:
     """Rewrite `model` in place, without reading its large weights."""
     if obstacle := opsets.why_not_convertible(model):
         return Report(notes=(f"Nothing was tried, because {obstacle}.",))
+    # Float16 converters append their casts at the end, and ONNX Runtime lets that pass. A sorted graph stays as it is.
+    for graph in root_graphs(model):
+        graph.sort()
     domains = _domains(model)
     report = _fuse_through_functions(model) if _functions_with_anchors(model) else _fuse(model)
     for domain in domains - _domains(model) - {""}:

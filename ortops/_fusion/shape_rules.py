@@ -214,6 +214,29 @@ def _split(facts: Facts, node: ir.Node) -> list[Shape]:
     return [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
 
 
+def _sequence(*_: object) -> list[Shape]:
+    raise UnknownShapeError
+
+
+def _piece(facts: Facts, node: ir.Node) -> list[Shape]:
+    """`chunk` and `unbind` can be exported as a `SplitToSequence`, and a `SequenceAt` for each piece."""
+    split = operand(node).producer()
+    if split is None or op_of(split) != "SplitToSequence":
+        raise UnknownShapeError
+    shape, axis, given = list(_shape(facts, operand(split))), attribute(split, "axis", 0), optional_input(split, 1)
+    if given is None:
+        shape[axis] = 1
+        if not attribute(split, "keepdims", 1):
+            del shape[axis]
+        return [tuple(shape)]
+    sizes, position = _requested(facts, given), facts.scalar(operand(node, 1))
+    if _shape(facts, given):
+        shape[axis] = facts.unknown() if position is None else sizes[int(position)]
+    else:
+        shape[axis] = facts.unknown() if quotient(shape[axis], sizes[0]) is None else sizes[0]
+    return [tuple(shape)]
+
+
 def _pad(facts: Facts, node: ir.Node) -> list[Shape]:
     shape = list(_shape(facts, operand(node)))
     pads, axes = facts.sizes(optional_input(node, 1)), facts.integers(node, 3)
@@ -325,6 +348,9 @@ RULES: dict[str, Callable[[Facts, ir.Node], list[Shape]]] = {
     "Concat": _concat,
     "Slice": _slice,
     "Split": _split,
+    "SplitToSequence": _sequence,
+    "SequenceAt": _piece,
+    "com.microsoft::MatMulNBits": lambda facts, node: [(*_shape(facts, operand(node))[:-1], attribute(node, "N"))],
     "Pad": _pad,
     "Range": _range,
     "Gather": _gather,

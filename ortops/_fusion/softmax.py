@@ -13,7 +13,7 @@ from ortops._fusion.facts import Facts
 from ortops._fusion.masks import SWALLOWS
 from ortops._fusion.nodes import FLOATS, only_reader, op_of, operand
 from ortops._fusion.operands import constant_scale
-from ortops._fusion.spelled_attention import after_nan_guard, is_over_last_axis
+from ortops._fusion.scores import after_nan_guard, is_over_last_axis
 from ortops._operators.softmax_dropout import SOFTMAX_DROPOUT
 
 # Shorter rows do not fill the kernel's vectors, and ONNX Runtime's own nodes are as fast.

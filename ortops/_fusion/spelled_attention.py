@@ -12,12 +12,12 @@ from ortops._fusion.attention import Found
 from ortops._fusion.dims import Dim, Shape, product, quotient
 from ortops._fusion.editor import Edit, Editor, NearMissError
 from ortops._fusion.facts import Facts, stored_tensor
-from ortops._fusion.gates import Step
-from ortops._fusion.nodes import RESHAPES, attribute, label, only_reader, op_of, operand, readers
+from ortops._fusion.nodes import RESHAPES, label, only_reader, op_of, operand
 from ortops._fusion.nodes import operands as inputs_of
+from ortops._fusion.scores import after_nan_guard, is_float_cast, is_over_last_axis, read_scores, zeroes_hidden_keys
 from ortops._fusion.shape_rules import product_labels
 from ortops._fusion.term_reader import TermReader
-from ortops._fusion.terms import BATCH, BOOL, HEAD, KEY, QUERY, WIDTH, Term, apply, scalar
+from ortops._fusion.terms import BATCH, HEAD, KEY, QUERY, WIDTH
 from ortops._fusion.views import Part, View
 
 _PRODUCTS = ("MatMul", "Einsum")
@@ -58,11 +58,6 @@ def fuse(editor: Editor, softmax: ir.Node) -> None:
         if not matches:
             raise misses[0]
         _write(g, reader, matches[0])
-
-
-def is_over_last_axis(facts: Facts, softmax: ir.Node) -> bool:
-    axis, shape = attribute(softmax, "axis", 1 if facts.opset(softmax) < 13 else -1), facts.shape(operand(softmax))
-    return bool(axis == -1 or (shape is not None and axis == len(shape) - 1))
 
 
 @dataclass
@@ -117,8 +112,8 @@ def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[i
         if view is None:
             raise NearMissError("its scores are empty")
         found = Found(sizes, [], [], [], [], inner=list(path))
-        _read_scores(facts, reader, found, softmax, path, view)
-        return _Match(found, _read_values(facts, found, softmax.outputs[0], view))
+        _read_product(facts, found, *read_scores(facts, reader, found, softmax, path, view))
+        return _Match(found, _read_values(facts, reader, found, softmax.outputs[0], view))
 
     if len(shape) == 4:
         return match(shape[1])
@@ -132,76 +127,6 @@ def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[i
     return max(
         matches, key=lambda m: sum(-len(m.found.query) - 9 if s is None else len(s.passed) for s in m.found.best())
     )
-
-
-def _subtracts_row_maximum(facts: Facts, node: ir.Node) -> bool:
-    """Whether this is `x - x.max(-1, keepdims=True)`, which a softmax does not notice, and nothing else reads `x`."""
-    maximum = operand(node, 1).producer() if op_of(node) == "Sub" else None
-    if maximum is None or op_of(maximum) != "ReduceMax" or only_reader(maximum.outputs[0]) is not node:
-        return False
-    scores = operand(node)
-    is_last = facts.integers(maximum, 1, "axes") in ((-1,), (len(facts.shape(scores) or ()) - 1,))
-    is_private = set(readers(scores)) == {node, maximum} and not scores.is_graph_output()
-    return is_last and is_private and bool(attribute(maximum, "keepdims", 1))
-
-
-def _read_scores(
-    facts: Facts, reader: TermReader, found: Found, softmax: ir.Node, path: Sequence[ir.Value], view: View
-) -> None:
-    """Walk from the softmax back to the product. What is met is multiplied by the scales that come after it."""
-    scale, user = 1.0, softmax
-    for value, before in zip(path, [*path[1:], None], strict=True):
-        node = value.producer()
-        assert node is not None
-        if only_reader(value) is not user and not _subtracts_row_maximum(facts, user):
-            raise NearMissError("its scores are also used elsewhere")
-        user, op, dtype = node, op_of(node), facts.dtype(value)
-        if _subtracts_row_maximum(facts, node):
-            if found.steps or found.factors or "softcap" in found.attributes or [p.role for p in view[-1]] != [KEY]:
-                raise NearMissError("its scores are shifted by their maximum before they are complete")
-            continue
-        if before is None:
-            found.scale = scale * found.attributes.get("softcap", 1.0)
-            _read_product(facts, found, node, view)
-            return
-        others = [other for other in inputs_of(node) if other is not before]
-        is_plain = not found.factors and "softcap" not in found.attributes and len(others) == len(node.inputs) - 1
-        if (scaled := operands.constant_scale(facts, node)) is not None and scaled[0] is before:
-            scale *= scaled[1]
-        elif op in ("Add", "Sub") and is_plain:
-            term = reader.operand(others[0], view, dtype)
-            found.steps.insert(0, Step(apply("Mul", term, scalar(scale if op == "Add" else -scale, term.dtype))))
-        elif op == "Where" and is_plain:
-            condition, fill = reader.operand(others[0], view, BOOL), reader.operand(others[1], view, dtype).number
-            if fill is None:
-                raise NearMissError("it fills scores with something other than a constant")
-            visible = condition if node.inputs[1] is before else apply("Not", condition)
-            found.steps.insert(0, Step(visible, fill * scale))
-        elif op in ("Mul", "Div") and len(others) == 1:
-            found.factors.append(_factor(reader.operand(others[0], view, dtype), op))
-        elif op == "Tanh" and is_plain:
-            found.attributes["softcap"], scale = scale, 1.0
-        elif not _is_float_cast(facts, node) and not views.moves_elements(facts, node):
-            raise NearMissError(f"its scores pass through {op}")
-        moves = views.moves_elements(facts, node)
-        earlier = views.backward(facts, node, view) if moves else views.before_broadcast(view, facts.shape(before))
-        if earlier is None:
-            raise NearMissError(f"the axes of its scores cannot be followed through {op}")
-        if views.roles_of(earlier) != views.roles_of(view):
-            raise NearMissError("its mask may be larger than the scores")
-        view = earlier
-
-
-def _factor(term: Term, op: str) -> Term:
-    if KEY in term.roles:
-        raise NearMissError("its scores are multiplied by something that varies from key to key")
-    return term if op == "Mul" else apply("Reciprocal", term)
-
-
-def _is_float_cast(facts: Facts, node: ir.Node) -> bool:
-    dtypes = (facts.dtype(value) for value in (*inputs_of(node)[:1], *node.outputs))
-    is_wide = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-    return op_of(node) in ("Cast", "CastLike") and all(dtype in is_wide for dtype in dtypes)
 
 
 def _labels(facts: Facts, node: ir.Node) -> tuple[list[str], list[str], list[str]]:
@@ -238,7 +163,7 @@ def _read_product(facts: Facts, found: Found, node: ir.Node, view: View) -> None
     found.query, found.key = (operands.upstream(facts, *pair, through_scales=True) for pair in seen)
 
 
-def _read_values(facts: Facts, found: Found, value: ir.Value, view: View) -> ir.Node | None:
+def _read_values(facts: Facts, reader: TermReader, found: Found, value: ir.Value, view: View) -> ir.Node | None:
     """Walk from the softmax on to the second product. Return the `Dropout` on the way, if there is an active one."""
     active = None
     while True:
@@ -251,8 +176,11 @@ def _read_values(facts: Facts, found: Found, value: ir.Value, view: View) -> ir.
             raise NearMissError("its probabilities are also used elsewhere")
         if op_of(node) in _PRODUCTS + _INTEGER_PRODUCTS:
             break
+        if op_of(node) == "Where" and zeroes_hidden_keys(reader, found, node, value, view):
+            value = node.outputs[0]
+            continue
         rate = dropout.rate(facts, node)
-        keeps_axes = _is_float_cast(facts, node) or rate == 0 or (rate is not None and active is None)
+        keeps_axes = is_float_cast(facts, node) or rate == 0 or (rate is not None and active is None)
         after = view if keeps_axes else views.forward(facts, node, view)
         if after is None or node.inputs[0] is not value:
             raise NearMissError(f"its probabilities pass through {op_of(node)}")
@@ -274,14 +202,3 @@ def _read_values(facts: Facts, found: Found, value: ir.Value, view: View) -> ir.
     found.value = operands.upstream(facts, values, seen, through_scales=False)
     found.result = operands.downstream(facts, node.outputs[0], tuple(axes[name] for name in result))
     return active
-
-
-def after_nan_guard(facts: Facts, value: ir.Value) -> ir.Value | None:
-    """The result of `Where(IsNaN(value), 0, value)`, if nothing else reads `value`."""
-    nodes = {op_of(node): node for node in readers(value)}
-    if len(readers(value)) != 2 or nodes.keys() != {"IsNaN", "Where"} or value.is_graph_output():
-        return None
-    test, where = nodes["IsNaN"].outputs[0], nodes["Where"]
-    is_guard = only_reader(test) is where and where.inputs[0] is test and where.inputs[2] is value
-    is_zero = facts.scalar(where.inputs[1]) == 0 and facts.shape(where.outputs[0]) == facts.shape(value)
-    return where.outputs[0] if is_guard and is_zero else None

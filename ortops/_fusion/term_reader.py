@@ -57,7 +57,7 @@ class TermReader:
             if array is None and (tensor := stored_tensor(value)) is not None:
                 array = tensor.numpy()
             if array is not None:
-                moderate = bool(np.abs(array.astype(np.float32)).max(initial=0) < _MODERATE)
+                moderate = array.size == 0 or -_MODERATE < float(array.min()) <= float(array.max()) < _MODERATE
             elif op_of(node) in _BOUNDED_LIKE_SCORES or (dtype is not None and not dtype.is_floating_point()):
                 moderate = True
             elif node is None or depth > MAX_DEPTH:

@@ -104,6 +104,15 @@ def apply(op: str, *args: Term, dtype: ir.DataType | None = None) -> Term:
     return Term(op, dtype, frozenset().union(*(arg.roles for arg in args)), args)
 
 
+def is_same(a: Term, b: Term) -> bool:
+    """Whether two terms are one formula, perhaps computed twice."""
+    a, b = a.core, b.core
+    if a is b or a.number is not None:
+        return a is b or a.number == b.number
+    is_operator = a.op in folding.ELEMENTWISE and (a.op, a.dtype, len(a.args)) == (b.op, b.dtype, len(b.args))
+    return is_operator and all(map(is_same, a.args, b.args))
+
+
 def cut(term: Term, cuts: Sequence[Cut]) -> Term:
     for one in cuts:
         term = Term("cut", term.dtype, term.roles, (term,), one) if one.role in term.roles else term
@@ -132,7 +141,7 @@ def write(g: Edit, term: Term, sizes: Mapping[str, Dim], near: Sequence[ir.Value
             return g.cast(args[0], term.dtype)
         return args[0] if term.op == "Identity" else g.node(term.op, args, {})[0]
 
-    return g.once(_identity(term), build)
+    return g.once((_identity(term), sizes[BATCH], sizes[HEAD]), build)
 
 
 def _identity(term: Term) -> Any:

@@ -57,7 +57,7 @@ def feeds_for(model, sizes):
         shape = [sizes[axis.dim_param] if axis.dim_param else axis.dim_value for axis in tensor.shape.dim]
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         numbers = padding(*shape) if value.name == "real" else random.standard_normal(shape)
-        feeds[value.name] = np.asarray(numbers > 0 if dtype == bool else numbers).astype(dtype)
+        feeds[value.name] = np.asarray(numbers > 0 if dtype == np.bool_ else numbers).astype(dtype)
     return feeds
 
 

@@ -99,6 +99,18 @@ def test_functions_stay_where_nothing_is_fused():
     is_left_alone(graph("y = local.normalise(q)", functions=_function("normalise", "(a) => (b)", "b = Softmax(a)")))
 
 
+def test_nodes_that_are_out_of_order():
+    model = graph(PLAIN)
+    model.graph.node.reverse()
+    fires(model)
+
+
+@pytest.mark.parametrize("split", ["(all, i2)", "(all, sizes)"])
+def test_operands_that_come_out_of_a_sequence(split):
+    pieces = " ".join(f"{name} = SequenceAt(pieces, i{index})" for index, name in enumerate("qkv"))
+    fires(graph(f"pieces = SplitToSequence<axis=1>{split} {pieces} {PLAIN}", "float[B,6,S,8] all", sizes=[2, 2, 2]))
+
+
 def test_weights_are_never_read():
     def refuse():
         raise AssertionError("a weight was read")

@@ -16,6 +16,7 @@ from tests.fusion.graphs import (
     fires,
     fuse,
     graph,
+    is_left_alone,
     largest_tensor,
 )
 
@@ -99,6 +100,26 @@ def test_a_sum_that_keeps_the_scores_is_a_rule_only_where_no_row_is_fully_hidden
     assert "causal" in fires(masked("shown = LessOrEqual(j, i)", hiding)).absorbed
     # Near 1e4, float32 has steps of 1e-3.
     assert "dense bias" in fires(masked(f"{CAUSAL} shown = And(causal, is_real)", hiding), tolerance=2e-3).absorbed
+
+
+def test_a_clamp_at_the_lowest_float_levels_two_masks():
+    rule = f"{CAUSAL} a = Where(causal, zero, lowest) b = Where(is_real, zero, lowest) penalty = Add(a, b)"
+    result = fires(masked(rule, "sum = Add(s, penalty) masked = Max(sum, lowest)"))
+    assert result.absorbed == {"transposes", "causal", "padding"}
+
+
+def test_a_milder_clamp_is_a_near_miss():
+    assert is_left_alone(graph(f"{PRODUCT} masked = Max(s, minus_2) {WEIGHTED}")) == ["its scores pass through Max"]
+
+
+@pytest.mark.parametrize("zeroed", ["hidden", "other"])
+def test_probabilities_may_be_zeroed_only_where_they_were_hidden(zeroed):
+    body = f"""{PRODUCT} {PADDING} hidden = Not(is_real) other = Identity(is_real) m = Where(hidden, minus_1e4, s)
+        p = Softmax<axis=-1>(m) kept = Where({zeroed}, zero, p) y = MatMul(kept, v)"""
+    if zeroed == "hidden":
+        assert fires(graph(body, PADDED)).attributes["mean_of_hidden_rows"] == 0
+    else:
+        assert is_left_alone(graph(body, PADDED)) == ["its probabilities pass through Where"]
 
 
 def test_old_padding_is_never_expanded():

@@ -1,0 +1,141 @@
+"""Reads what a graph does to scores before their softmax, and to the probabilities after it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ortops._fusion import operands, views
+from ortops._fusion.attention import Found
+from ortops._fusion.editor import NearMissError
+from ortops._fusion.facts import Facts
+from ortops._fusion.gates import HIDDEN, Step
+from ortops._fusion.masks import SWALLOWS
+from ortops._fusion.nodes import attribute, only_reader, op_of, operand, readers
+from ortops._fusion.nodes import operands as inputs_of
+from ortops._fusion.term_reader import TermReader
+from ortops._fusion.terms import BOOL, KEY, Term, apply, is_same, scalar
+from ortops._fusion.views import View
+
+
+def read_scores(
+    facts: Facts, reader: TermReader, found: Found, softmax: ir.Node, path: Sequence[ir.Value], view: View
+) -> tuple[ir.Node, View]:
+    """Walk from the softmax back to the product, and return that with the view of its output.
+
+    What is met on the way is multiplied by the scales that come after it.
+    """
+    scale, user, floor = 1.0, softmax, None
+    for value, before in zip(path, [*path[1:], None], strict=True):
+        node = value.producer()
+        assert node is not None
+        if only_reader(value) is not user and not _subtracts_row_maximum(facts, user):
+            raise NearMissError("its scores are also used elsewhere")
+        user, op, dtype = node, op_of(node), facts.dtype(value)
+        if _subtracts_row_maximum(facts, node):
+            if found.steps or found.factors or "softcap" in found.attributes or [p.role for p in view[-1]] != [KEY]:
+                raise NearMissError("its scores are shifted by their maximum before they are complete")
+            continue
+        if before is None:
+            found.scale = scale * found.attributes.get("softcap", 1.0)
+            found.steps = found.steps if floor is None else [_clamped(found.steps, floor)]
+            break
+        others = [other for other in inputs_of(node) if other is not before]
+        is_plain = not found.factors and "softcap" not in found.attributes and len(others) == len(node.inputs) - 1
+        if (scaled := operands.constant_scale(facts, node)) is not None and scaled[0] is before:
+            scale *= scaled[1]
+        elif op in ("Add", "Sub") and is_plain:
+            term = reader.operand(others[0], view, dtype)
+            found.steps.insert(0, Step(apply("Mul", term, scalar(scale if op == "Add" else -scale, term.dtype))))
+        elif op == "Where" and is_plain:
+            condition, fill = reader.operand(others[0], view, BOOL), reader.operand(others[1], view, dtype).number
+            if fill is None:
+                raise NearMissError("it fills scores with something other than a constant")
+            visible = condition if node.inputs[1] is before else apply("Not", condition)
+            found.steps.insert(0, Step(visible, fill * scale))
+        elif op in ("Mul", "Div") and len(others) == 1:
+            found.factors.append(_factor(reader.operand(others[0], view, dtype), op))
+        elif op == "Max" and is_plain and not found.steps and floor is None and _is_floor(facts, others, scale):
+            floor = reader.operand(others[0], view, dtype)
+        elif op == "Tanh" and is_plain:
+            found.attributes["softcap"], scale = scale, 1.0
+        elif not is_float_cast(facts, node) and not views.moves_elements(facts, node):
+            raise NearMissError(f"its scores pass through {op}")
+        moves = views.moves_elements(facts, node)
+        earlier = views.backward(facts, node, view) if moves else views.before_broadcast(view, facts.shape(before))
+        if earlier is None:
+            raise NearMissError(f"the axes of its scores cannot be followed through {op}")
+        if views.roles_of(earlier) != views.roles_of(view):
+            raise NearMissError("its mask may be larger than the scores")
+        view = earlier
+    return user, view
+
+
+def _subtracts_row_maximum(facts: Facts, node: ir.Node) -> bool:
+    """Whether this is `x - x.max(-1, keepdims=True)`, which a softmax does not notice, and nothing else reads `x`."""
+    maximum = operand(node, 1).producer() if op_of(node) == "Sub" else None
+    if maximum is None or op_of(maximum) != "ReduceMax" or only_reader(maximum.outputs[0]) is not node:
+        return False
+    scores = operand(node)
+    is_last = facts.integers(maximum, 1, "axes") in ((-1,), (len(facts.shape(scores) or ()) - 1,))
+    is_private = set(readers(scores)) == {node, maximum} and not scores.is_graph_output()
+    return is_last and is_private and bool(attribute(maximum, "keepdims", 1))
+
+
+def _is_floor(facts: Facts, others: Sequence[ir.Value], scale: float) -> bool:
+    """Some models clamp the masked scores at the lowest float, which only a mask can reach."""
+    return len(others) == 1 and scale == 1 and (facts.scalar(others[0]) or 0) <= SWALLOWS
+
+
+def _clamped(steps: Sequence[Step], floor: Term) -> Step:
+    total = scalar(0.0, floor.dtype)
+    for term, fill in steps:
+        if fill is not None:
+            raise NearMissError("its scores are filled and then clamped")
+        total = apply("Add", total, apply("Cast", term, dtype=floor.dtype))
+    return Step(apply("Max", total, floor))
+
+
+def _factor(term: Term, op: str) -> Term:
+    if KEY in term.roles:
+        raise NearMissError("its scores are multiplied by something that varies from key to key")
+    return term if op == "Mul" else apply("Reciprocal", term)
+
+
+def is_float_cast(facts: Facts, node: ir.Node) -> bool:
+    dtypes = (facts.dtype(value) for value in (*inputs_of(node)[:1], *node.outputs))
+    is_wide = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
+    return op_of(node) in ("Cast", "CastLike") and all(dtype in is_wide for dtype in dtypes)
+
+
+def zeroes_hidden_keys(reader: TermReader, found: Found, where: ir.Node, value: ir.Value, view: View) -> bool:
+    """Take in a `Where` that zeroes the probabilities of just the keys that were filled: it makes the fill infinite."""
+    index = 1 if where.inputs[1] is value else 2
+    if not found.steps or reader.operand(operand(where, 3 - index), view, ir.DataType.FLOAT).number != 0:
+        return False
+    kept = reader.operand(operand(where), view, BOOL)
+    *earlier, (shown, fill) = found.steps
+    if fill is None or fill > HIDDEN or not is_same(shown, kept if index == 1 else apply("Not", kept)):
+        return False
+    if any(step.fill is not None or reader.may_hide(step.term) for step in earlier):
+        return False
+    found.steps[-1] = Step(shown, -math.inf)
+    return True
+
+
+def after_nan_guard(facts: Facts, value: ir.Value) -> ir.Value | None:
+    """The result of `Where(IsNaN(value), 0, value)`, if nothing else reads `value`."""
+    nodes = {op_of(node): node for node in readers(value)}
+    if len(readers(value)) != 2 or nodes.keys() != {"IsNaN", "Where"} or value.is_graph_output():
+        return None
+    test, where = nodes["IsNaN"].outputs[0], nodes["Where"]
+    is_guard = only_reader(test) is where and where.inputs[0] is test and where.inputs[2] is value
+    is_zero = facts.scalar(where.inputs[1]) == 0 and facts.shape(where.outputs[0]) == facts.shape(value)
+    return where.outputs[0] if is_guard and is_zero else None
+
+
+def is_over_last_axis(facts: Facts, softmax: ir.Node) -> bool:
+    axis, shape = attribute(softmax, "axis", 1 if facts.opset(softmax) < 13 else -1), facts.shape(operand(softmax))
+    return bool(axis == -1 or (shape is not None and axis == len(shape) - 1))
