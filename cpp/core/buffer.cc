@@ -2,17 +2,14 @@
 
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <new>
 
 namespace ortops {
 
 void* allocate_scratch(int64_t bytes) {
-  constexpr int64_t kCacheLine = 64;
-  // Nothing larger can be mapped, and rounding up must not overflow.
+  // Nothing larger can be mapped, and adding to it must not overflow.
   constexpr int64_t kMostBytes = int64_t{1} << 56;
-  void* data =
-      bytes > kMostBytes ? nullptr : std::aligned_alloc(kCacheLine, round_up(std::max<int64_t>(bytes, 1), kCacheLine));
+  void* data = bytes > kMostBytes ? nullptr : std::malloc(bytes + kCacheLine);
   if (data == nullptr) throw std::bad_alloc();
   prefer_huge_pages(data, bytes);
   return data;

@@ -9,27 +9,34 @@
 
 namespace ortops {
 
-// Aligned to a cache line and not initialised. Throws std::bad_alloc.
+inline constexpr int64_t kCacheLine = 64;
+
+// With a cache line to spare: aligning by hand is several times quicker than aligned_alloc. Throws std::bad_alloc.
 void* allocate_scratch(int64_t bytes);
 
 // Faulting in a large fresh block page by page can cost more than the kernel that fills it.
 void prefer_huge_pages(void* data, int64_t bytes);
 
+// Aligned to a cache line and not initialised.
 template <class T>
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(int64_t rows, int64_t columns = 1)
-      : data_(static_cast<T*>(allocate_scratch(element_count({rows, columns, sizeof(T)})))) {}
+  explicit Buffer(int64_t rows, int64_t columns = 1) {
+    memory_.reset(allocate_scratch(checked_product(checked_product(rows, columns), sizeof(T))));
+    data_ = reinterpret_cast<T*>(static_cast<std::byte*>(memory_.get()) +
+                                 -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine);
+  }
 
-  [[nodiscard]] T* get() const { return data_.get(); }
-  T& operator[](int64_t index) const { return data_.get()[index]; }
+  [[nodiscard]] T* get() const { return data_; }
+  T& operator[](int64_t index) const { return data_[index]; }
 
  private:
   struct Free {
-    void operator()(T* data) const { std::free(data); }
+    void operator()(void* memory) const { std::free(memory); }
   };
-  std::unique_ptr<T, Free> data_;
+  std::unique_ptr<void, Free> memory_;
+  T* data_ = nullptr;
 };
 
 }  // namespace ortops

@@ -155,7 +155,7 @@ Tensor Call::output(std::string_view name, const Dims& shape) {
   const size_t index = index_of(op_.outputs, name);
   if (op_.outputs.size() > 1 && (integer("wanted", 0, (1 << op_.outputs.size()) - 1) >> index & 1) == 0) return {};
   const DType dtype = output_dtype(index);
-  const int64_t bytes = element_count({element_count(shape), size_of(dtype)});
+  const int64_t bytes = checked_product(element_count(shape), size_of(dtype));
   made_[index] = true;
   void* data = host_.allocate(index, dtype, shape);
   if (data == nullptr && bytes > 0) return {};

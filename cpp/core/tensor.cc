@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -26,15 +27,17 @@ std::string to_string(const Dims& dims) {
   return text + (dims.size() > kMostShown ? ", ...]" : "]");
 }
 
+int64_t checked_product(int64_t a, int64_t b) {
+  int64_t product = 0;
+  if (__builtin_mul_overflow(a, b, &product)) {
+    throw std::length_error("expected a shape whose size is below 2^63, got " + to_string(a) + " x " + to_string(b));
+  }
+  return product;
+}
+
 int64_t element_count(const Dims& shape) {
   if (std::ranges::find(shape, 0) != shape.end()) return 0;
-  int64_t count = 1;
-  for (const int64_t size : shape) {
-    if (__builtin_mul_overflow(count, size, &count)) {
-      throw std::length_error("expected fewer than 2^63 elements, got sizes " + to_string(shape));
-    }
-  }
-  return count;
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, checked_product);
 }
 
 Tensor Tensor::contiguous(void* data, DType dtype, Dims shape) {

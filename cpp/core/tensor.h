@@ -45,7 +45,8 @@ std::string to_string(const Dims& dims);
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0 ? 1 : 0); }
 constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
-// The product of sizes. Throws std::length_error if it does not fit 63 bits.
+// Products of sizes. They throw std::length_error if the result does not fit 63 bits.
+int64_t checked_product(int64_t a, int64_t b);
 int64_t element_count(const Dims& shape);
 
 // Two axes of a tensor, from some element on. Strides count elements.

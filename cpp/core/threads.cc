@@ -12,6 +12,9 @@ namespace {
 
 // Waking a thread costs about this much.
 constexpr double kCyclesPerThread = 12000;
+// Small tasks are claimed in runs of about this cost, as long as enough runs remain to even out the threads.
+constexpr double kCyclesPerRun = 50000;
+constexpr int64_t kRunsPerThread = 4;
 
 // Round to nearest and flush subnormals, whatever the host chose for this thread: results must not depend on which
 // thread ran a task, and subnormal arithmetic is many times slower on some processors.
@@ -40,21 +43,24 @@ class FloatMode {
 };
 
 struct Loop {
-  Tasks tasks;
+  int64_t tasks;
+  int64_t run;
   const void* worker;
   void (*call)(const void*, Tasks&);
+  std::atomic<int64_t> unclaimed = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr error = nullptr;
 };
 
 void work(void* context) {
   Loop& loop = *static_cast<Loop*>(context);
-  if (loop.tasks.done()) return;
+  if (loop.unclaimed.load(std::memory_order_relaxed) >= loop.tasks) return;
   const FloatMode mode;
   try {
-    loop.call(loop.worker, loop.tasks);
+    Tasks tasks(loop.unclaimed, loop.tasks, loop.run);
+    loop.call(loop.worker, tasks);
   } catch (...) {
-    loop.tasks.cancel();
+    loop.unclaimed.store(loop.tasks, std::memory_order_relaxed);
     if (!loop.failed.exchange(true)) loop.error = std::current_exception();
   }
 }
@@ -62,7 +68,8 @@ void work(void* context) {
 }  // namespace
 
 void Threads::run_erased(int64_t tasks, double cycles, const void* worker, void (*call)(const void*, Tasks&)) {
-  Loop loop{Tasks(tasks), worker, call};
+  const double runs = std::max(cycles / kCyclesPerRun, static_cast<double>(kRunsPerThread * limit()));
+  Loop loop{tasks, std::max<int64_t>(1, static_cast<int64_t>(static_cast<double>(tasks) / runs)), worker, call};
   const auto worthwhile = static_cast<int64_t>(std::min(cycles / kCyclesPerThread, static_cast<double>(limit())));
   const int64_t slots = std::min(tasks, worthwhile);
   if (slots > 1) {

@@ -6,21 +6,28 @@
 
 namespace ortops {
 
-// Hands out the indices 0 to count - 1, each once, to whichever thread asks first.
+// One thread's access to a queue of the indices 0 to count - 1. It claims `run` of them at a time: neighbouring small
+// tasks share pages and cache lines.
 class Tasks {
  public:
-  explicit Tasks(int64_t count) : count_(count) {}
+  Tasks(std::atomic<int64_t>& unclaimed, int64_t count, int64_t run)
+      : unclaimed_(unclaimed), count_(count), run_(run) {}
 
   bool take(int64_t& task) {
-    task = next_.fetch_add(1, std::memory_order_relaxed);
+    if (next_ == end_) {
+      next_ = unclaimed_.fetch_add(run_, std::memory_order_relaxed);
+      end_ = next_ + run_;
+    }
+    task = next_++;
     return task < count_;
   }
-  [[nodiscard]] bool done() const { return next_.load(std::memory_order_relaxed) >= count_; }
-  void cancel() { next_.store(count_, std::memory_order_relaxed); }
 
  private:
+  std::atomic<int64_t>& unclaimed_;
   int64_t count_;
-  std::atomic<int64_t> next_ = 0;
+  int64_t run_;
+  int64_t next_ = 0;
+  int64_t end_ = 0;
 };
 
 class Threads {

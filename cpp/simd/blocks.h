@@ -21,23 +21,8 @@ void write_block(const float* from, int64_t from_stride, int64_t rows, int64_t c
 // One element as float32.
 float read_one(const Tensor& tensor, int64_t offset);
 
-// Bit c is set if the bool from(0, c) is, for up to 64 columns.
-uint64_t read_bits(Matrix from, int64_t columns);
-
 // The lowest `count` bits, for a count from 0 to 64.
 constexpr uint64_t low_bits(int64_t count) { return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1; }
-
-// Lane i of the result is the sum of the lanes of the i-th of kLanes vectors.
-template <int64_t kCount = kLanes>
-HWY_INLINE Vec sum_each(const float* vectors) {
-  if constexpr (kCount == 1) {
-    return load(vectors);
-  } else {
-    const Vec low = sum_each<kCount / 2>(vectors);
-    const Vec high = sum_each<kCount / 2>(vectors + kCount / 2 * kLanes);
-    return hn::ConcatEven(kF, high, low) + hn::ConcatOdd(kF, high, low);
-  }
-}
 
 }  // namespace ortops::ORTOPS_ISA
 ORTOPS_END_KERNELS

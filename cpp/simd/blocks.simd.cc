@@ -147,22 +147,5 @@ float read_one(const Tensor& tensor, int64_t offset) {
   return value;
 }
 
-uint64_t read_bits(Matrix from, int64_t columns) {
-  constexpr hn::ScalableTag<uint8_t> kBytes;
-  constexpr int64_t kByteLanes = hn::MaxLanes(kBytes);
-  const uint8_t* flags = from.as<uint8_t>();
-  uint64_t bits = 0;
-  if (from.column_stride == 0) return *flags != 0 ? low_bits(columns) : 0;
-  if (from.column_stride != 1) {
-    for (int64_t c = 0; c < columns; ++c) bits |= (flags[c * from.column_stride] != 0 ? uint64_t{1} : 0) << c;
-    return bits;
-  }
-  for (int64_t c = 0; c < columns; c += kByteLanes) {
-    const auto bytes = columns == 64 ? hn::LoadU(kBytes, flags + c) : hn::LoadN(kBytes, flags + c, columns - c);
-    bits |= hn::BitsFromMask(kBytes, bytes != hn::Zero(kBytes)) << c;
-  }
-  return bits;
-}
-
 }  // namespace ortops::ORTOPS_ISA
 ORTOPS_END_KERNELS

@@ -1,6 +1,8 @@
 // Elementary functions that are right at the edges that masks and zero probabilities reach. NaN stays NaN.
 #pragma once
 
+#include <numbers>
+
 #include "simd/vector.h"
 
 #include "hwy/contrib/math/math-inl.h"
@@ -10,27 +12,50 @@ namespace ortops::ORTOPS_ISA {
 
 // exp(x) for a logit less its row's maximum: x from -inf to 88. The relative error is below (4 + 1.3 |x|) * 2^-24,
 // so it is large only in terms that are too small to matter. exp(0) is 1, and below -87.4 the result is 0.
-HWY_INLINE Vec exp_shifted(Vec x) {
-  const Vec power = x * splat(1.44269504F);
+//
+// Several vectors go through each step together: one alone is a chain of some 35 cycles, and the processor's
+// scheduler holds too few chains to fill its pipes.
+template <int kCount>
+HWY_INLINE void exp_shifted(Vec (&x)[kCount]) {
+  const auto each = [](const auto& step) ORTOPS_INLINE {
+    HWY_UNROLL(8)
+    for (int i = 0; i < kCount; ++i) step(i);
+  };
+  Vec fraction[kCount];
+  Vec y[kCount];
+  each([&](int i) ORTOPS_INLINE { x[i] = x[i] * splat(std::numbers::log2e_v<float>); });
 #if HWY_TARGET == HWY_AVX3
-  const Vec fraction{_mm512_reduce_ps(power.raw, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)};  // 0 for -inf
+  constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  each([&](int i) ORTOPS_INLINE { fraction[i] = Vec{_mm512_reduce_ps(x[i].raw, kNearest)}; });  // 0 for -inf
 #else
   // Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
   const Vec rounder = splat(0x1.8p23F + 127);
-  const Vec rounded = power + rounder;
-  const Vec fraction = power - (rounded - rounder);
+  each([&](int i) ORTOPS_INLINE { fraction[i] = x[i] - ((x[i] + rounder) - rounder); });
 #endif
   // Minimax fit of 2^f for |f| <= 1/2.
-  Vec y = hn::MulAdd(splat(0.00132647273F), fraction, splat(0.00967151299F));
-  y = hn::MulAdd(y, fraction, splat(0.0555073358F));
-  y = hn::MulAdd(y, fraction, splat(0.240222424F));
-  y = hn::MulAdd(y, fraction, splat(0.693147004F));
-  y = hn::MulAdd(y, fraction, splat(1));
+  const auto horner = [&](float coefficient) ORTOPS_INLINE {
+    each([&](int i) ORTOPS_INLINE { y[i] = hn::MulAdd(y[i], fraction[i], splat(coefficient)); });
+  };
+  each([&](int i) ORTOPS_INLINE { y[i] = splat(0.00132647273F); });
+  horner(0.00967151299F);
+  horner(0.0555073358F);
+  horner(0.240222424F);
+  horner(0.693147004F);  // NOLINT(modernize-use-std-numbers): near ln 2, and rightly not it
+  horner(1);
+  each([&](int i) ORTOPS_INLINE {
 #if HWY_TARGET == HWY_AVX3
-  return Vec{_mm512_scalef_ps(y.raw, (power - fraction).raw)};
+    x[i] = Vec{_mm512_scalef_ps(y[i].raw, (x[i] - fraction[i]).raw)};
 #else
-  return hn::IfThenZeroElse(power < splat(-126), y * hn::BitCast(kF, hn::ShiftLeft<23>(hn::BitCast(kI, rounded))));
+    const Vec power_of_two = hn::BitCast(kF, hn::ShiftLeft<23>(hn::BitCast(kI, x[i] + rounder)));
+    x[i] = hn::IfThenZeroElse(x[i] < splat(-126), y[i] * power_of_two);
 #endif
+  });
+}
+
+HWY_INLINE Vec exp_shifted(Vec x) {
+  Vec one[1] = {x};
+  exp_shifted(one);
+  return one[0];
 }
 
 HWY_INLINE float exp_shifted(float x) { return hn::GetLane(exp_shifted(splat(x))); }

@@ -1,6 +1,7 @@
 // The matrix product of blocks that fit the first two cache levels.
 #pragma once
 
+#include "simd/lookahead.h"
 #include "simd/vector.h"
 
 ORTOPS_BEGIN_KERNELS
@@ -22,9 +23,21 @@ struct Product {
   int64_t columns;
   int64_t depth;
   bool accumulate;
+  Lookahead* lookahead = nullptr;  // takes a step for each register tile
 };
 
 void multiply(const Product& product);
+
+// About how many register tiles a product takes.
+constexpr int64_t register_tiles(int64_t rows, int64_t columns) {
+  return ceil_div(rows, 6) * ceil_div(columns, kLanes * kRegisters / 8);
+}
+
+// C[rows, columns] = A[rows, depth] B[columns, depth]^T, for up to kMostDotRows rows: too few to pay for transposing B.
+// `depth` is a whole number of vectors, and C's rows are filled up to one. The lookahead steps once per kDotsAtOnce.
+inline constexpr int64_t kMostDotRows = 4;
+inline constexpr int64_t kDotsAtOnce = 2;
+void multiply_by_rows(const Product& product);
 
 }  // namespace ortops::ORTOPS_ISA
 ORTOPS_END_KERNELS

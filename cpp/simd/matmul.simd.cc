@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "simd/rows.h"
+
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 namespace {
@@ -59,6 +61,7 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
 template <int kRows, int kVectors>
 HWY_NOINLINE void multiply_strips(const Product& p, int64_t row, int64_t strips, int64_t column) {
   for (; strips > 0; --strips, row += kRows) {
+    if (p.lookahead != nullptr) p.lookahead->step();
     multiply_tile<kRows, kVectors>(p, p.a + row * p.a_row_stride, p.b + column, p.c + row * p.c_stride + column);
   }
 }
@@ -76,7 +79,37 @@ void multiply_panel(const Product& p, int64_t column) {
   if (tall < strips) run(height - 1, tall * height, strips - tall);
 }
 
+template <int kRows>
+HWY_NOINLINE void multiply_dots(const Product& product) {
+  const Product p = product;
+  for (int64_t first = 0; first < p.columns; first += kLanes) {
+    HWY_ALIGN float dots[kRows][kLanes * kLanes];
+    for (int64_t column = 0; column < kLanes; column += kDotsAtOnce) {
+      if (p.lookahead != nullptr) p.lookahead->step();
+      const float* b[kDotsAtOnce];
+      Vec sums[kDotsAtOnce * kRows];
+      // Past the end, the last row is read again.
+      for (int i = 0; i < kDotsAtOnce; ++i) b[i] = p.b + std::min(first + column + i, p.columns - 1) * p.b_stride;
+      for (Vec& sum : sums) sum = zeros();
+      for (int64_t d = 0; d < p.depth; d += kLanes) {
+        HWY_UNROLL(8)
+        for (int i = 0; i < kDotsAtOnce * kRows; ++i) {
+          sums[i] = hn::MulAdd(load(p.a + i / kDotsAtOnce * p.a_row_stride + d), load(b[i % kDotsAtOnce] + d), sums[i]);
+        }
+      }
+      HWY_UNROLL(8)
+      for (int i = 0; i < kDotsAtOnce * kRows; ++i)
+        store(sums[i], dots[i / kDotsAtOnce] + (column + i % kDotsAtOnce) * kLanes);
+    }
+    for (int r = 0; r < kRows; ++r) store(reduce_each<Plus>(dots[r]), p.c + r * p.c_stride + first);
+  }
+}
+
 }  // namespace
+
+void multiply_by_rows(const Product& product) {
+  with_constant<kMostDotRows>(product.rows, [&](auto rows) { multiply_dots<rows()>(product); });
+}
 
 void multiply(const Product& p) {
   if (p.rows == 0) return;

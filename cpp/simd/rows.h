@@ -1,5 +1,5 @@
-// Reductions along one axis of a float32 block. A `Row` has the axis along the lanes; `Columns` has one line per lane.
-// Code written against `each` and the two `across_lanes` functions serves both.
+// Reductions along one axis of a float32 block. A `Row` has the axis along the lanes, `Columns` has one line per lane,
+// and `Interleaved` lies between. Code written against `each` and `across_lanes` serves all three.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,28 @@
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
+
+struct Plus {
+  HWY_INLINE Vec operator()(Vec a, Vec b) const { return a + b; }
+  static HWY_INLINE Vec of_lanes(Vec lanes) { return hn::SumOfLanes(kF, lanes); }
+};
+
+struct Larger {
+  HWY_INLINE Vec operator()(Vec a, Vec b) const { return hn::Max(a, b); }
+  static HWY_INLINE Vec of_lanes(Vec lanes) { return hn::MaxOfLanes(kF, lanes); }
+};
+
+// Lane i of the result combines the lanes of the i-th of kLanes vectors, at three instructions a vector.
+template <class Combine, int64_t kCount = kLanes>
+HWY_INLINE Vec reduce_each(const float* vectors) {
+  if constexpr (kCount == 1) {
+    return load(vectors);
+  } else {
+    const Vec low = reduce_each<Combine, kCount / 2>(vectors);
+    const Vec high = reduce_each<Combine, kCount / 2>(vectors + kCount / 2 * kLanes);
+    return Combine()(hn::ConcatEven(kF, high, low), hn::ConcatOdd(kF, high, low));
+  }
+}
 
 struct Row {
   int64_t first;
@@ -21,8 +43,10 @@ struct Row {
     for_each_vector(std::min(length, end * kLanes) - begin * kLanes,
                     [&](int64_t i, auto lanes) ORTOPS_INLINE { body(from + i, lanes); });
   }
-  static HWY_INLINE Vec sum_across_lanes(Vec sums) { return hn::SumOfLanes(kF, sums); }
-  static HWY_INLINE Vec max_across_lanes(Vec maxima) { return hn::MaxOfLanes(kF, maxima); }
+  template <class Combine>
+  static HWY_INLINE Vec across_lanes(Vec partial, Combine) {
+    return Combine::of_lanes(partial);
+  }
 };
 
 template <class Lanes>
@@ -37,8 +61,49 @@ struct Columns {
   HWY_INLINE void each(int64_t begin, int64_t end, const Body& body) const {
     for (int64_t step = begin; step < end; ++step) body(first + step * stride, lanes);
   }
-  static HWY_INLINE Vec sum_across_lanes(Vec sums) { return sums; }
-  static HWY_INLINE Vec max_across_lanes(Vec maxima) { return maxima; }
+  template <class Combine>
+  static HWY_INLINE Vec across_lanes(Vec partial, Combine) {
+    return partial;
+  }
+};
+
+// A few lines whose elements alternate. A step takes as many rounds of them as fit a vector.
+class Interleaved {
+ public:
+  HWY_INLINE Interleaved(int64_t length, int64_t lines)
+      : size_(length * lines), rounds_(kLanes / lines), width_(rounds_ * lines), steps_(ceil_div(size_, width_)) {
+    const auto next = hn::Iota(kI, 0) + hn::Set(kI, static_cast<int32_t>(lines));
+    const auto width = hn::Set(kI, static_cast<int32_t>(width_));
+    const auto wrapped = hn::IfThenElse(next < width, next, next - width);
+    next_round_ = hn::IndicesFromVec(kF, hn::Min(wrapped, hn::Set(kI, kLanes - 1)));
+  }
+
+  [[nodiscard]] HWY_INLINE Interleaved from(int64_t first) const {
+    Interleaved moved = *this;
+    moved.first_ = first;
+    return moved;
+  }
+  [[nodiscard]] int64_t steps() const { return steps_; }
+  template <class Body>
+  HWY_INLINE void each(int64_t begin, int64_t end, const Body& body) const {
+    for (int64_t i = begin * width_; i < end * width_; i += width_)
+      body(first_ + i, Part{static_cast<size_t>(std::min(width_, size_ - i))});
+  }
+  template <class Combine>
+  [[nodiscard]] HWY_INLINE Vec across_lanes(Vec partial, Combine combine) const {
+    Vec total = partial;
+    for (int64_t round = 1; round < rounds_; ++round)
+      total = combine(hn::TableLookupLanes(total, next_round_), partial);
+    return total;
+  }
+
+ private:
+  int64_t first_ = 0;
+  int64_t size_;
+  int64_t rounds_;
+  int64_t width_;
+  int64_t steps_;
+  decltype(hn::IndicesFromVec(kF, hn::Zero(kI))) next_round_;
 };
 
 template <class Line, class Body>
@@ -57,7 +122,7 @@ HWY_INLINE Vec max_along(const Line& line, const Term& term) {
     older = newer;
     newer = next;
   });
-  return line.max_across_lanes(hn::Max(older, newer));
+  return line.across_lanes(hn::Max(older, newer), Larger());
 }
 
 // A float32 sum drifts with its length, so it is taken in short blocks, and those are added with compensation.
@@ -89,24 +154,10 @@ HWY_INLINE Vec sum_along(const Line& line, const Term& term) {
     Vec block = zeros();
     line.each(begin, std::min(steps, begin + BlockSum::kSteps),
               [&](int64_t i, auto lanes) ORTOPS_INLINE { block = block + lanes.within(term(i, lanes), 0); });
-    if (steps <= BlockSum::kSteps) return line.sum_across_lanes(block);
+    if (steps <= BlockSum::kSteps) return line.across_lanes(block, Plus());
     sum.add(block);
   }
-  return line.sum_across_lanes(sum.total());
-}
-
-// Calls `body(line)` for the lines along the middle axis of a contiguous [outer, length, inner] block.
-template <class Body>
-HWY_INLINE void for_each_line(int64_t outer, int64_t length, int64_t inner, const Body& body) {
-  for (int64_t o = 0; o < outer; ++o) {
-    const int64_t first = o * length * inner;
-    if (inner == 1) {
-      body(Row{first, length});
-    } else {
-      for_each_vector(inner, [&]<class Lanes>(int64_t i, Lanes lanes)
-                                 ORTOPS_INLINE { body(Columns<Lanes>{first + i, length, inner, lanes}); });
-    }
-  }
+  return line.across_lanes(sum.total(), Plus());
 }
 
 }  // namespace ortops::ORTOPS_ISA

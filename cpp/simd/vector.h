@@ -13,6 +13,7 @@
 #include "hwy/cache_control.h"
 #include "hwy/highway.h"
 
+#include "core/buffer.h"
 #include "core/tensor.h"
 
 #define ORTOPS_BEGIN_KERNELS HWY_BEFORE_NAMESPACE();
@@ -32,7 +33,7 @@ inline constexpr FloatTag kF;
 inline constexpr hn::RebindToSigned<FloatTag> kI;
 inline constexpr int64_t kLanes = hn::MaxLanes(kF);
 inline constexpr int64_t kRegisters = HWY_ARCH_X86 && kLanes < 16 ? 16 : 32;
-inline constexpr int64_t kCacheLine = 64;
+
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE Vec splat(float value) { return hn::Set(kF, value); }

@@ -4,19 +4,21 @@
 // of them. For each row it keeps a reference r, and
 //   sum = Σ exp(s - r),  output = Σ exp(s - r) v.
 // r need not be the maximum, only close to it. So it moves, and the row is rescaled, only when a score exceeds it by
-// kHeadroom: after a row's first tile that is rare, and the usual tile needs no reduction across lanes.
+// kHeadroom, which is rare after its first tile.
 //
 // A few queries against a long cache make too few blocks for the threads. Then the heads that share a key head form
 // one block, the keys are split into runs by their number alone, and the runs' states are merged in order.
 //
 // Memory: Q and the output move once, K and V once per task. Scratch: under 1 MiB a thread for widths up to 1024.
 // A row with nothing visible gives zeros, or the mean of the values. A NaN score makes its row NaN.
+#include <bit>
 #include <utility>
 
 #include "ops/attention/scorer.h"
 #include "simd/blocks.h"
 #include "simd/math.h"
 #include "simd/matmul.h"
+#include "simd/rows.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
@@ -29,39 +31,36 @@ constexpr int64_t kTilesPerSplit = 8;  // at least
 constexpr int64_t kTaskFloats = int64_t{96} << 10;
 constexpr int64_t kMostBlocksPerTask = 8;
 
-// The running softmax of one block, laid out in a caller's floats. `peaks` and `sums` hold a vector per row.
+// The running softmax of one block, laid out in a caller's floats. `sums` holds a vector per row.
 struct State {
   State(float* memory, int64_t padded_rows, int64_t value_stride)
       : references(memory),
         peaks(references + padded_rows),
-        sums(peaks + padded_rows * kLanes),
+        sums(peaks + padded_rows),
         output(sums + padded_rows * kLanes),
         stride(value_stride) {}
 
-  static int64_t floats(int64_t padded_rows, int64_t value_stride) {
-    return padded_rows * (1 + 2 * kLanes + value_stride);
-  }
+  static int64_t floats(int64_t padded_rows, int64_t value_stride) { return padded_rows * (2 + kLanes + value_stride); }
 
   void reset(int64_t rows) const {
     std::fill(references, sums, -kInfinity);
     std::fill(sums, output + rows * stride, 0.0F);
   }
 
-  HWY_INLINE void raise_reference(int64_t row, float reference) const {
-    if (references[row] != -kInfinity) {
-      const Vec factor = exp_shifted(splat(references[row] - reference));
-      store(load(sums + row * kLanes) * factor, sums + row * kLanes);
-      for (int64_t i = row * stride; i < (row + 1) * stride; i += kLanes) store(load(output + i) * factor, output + i);
-    }
+  // Restates a row's sums against a higher reference.
+  HWY_INLINE void rescale(int64_t row, float reference) const {
+    const Vec factor = exp_shifted(splat(references[row] - reference));
+    store(load(sums + row * kLanes) * factor, sums + row * kLanes);
+    for (int64_t i = row * stride; i < (row + 1) * stride; i += kLanes) store(load(output + i) * factor, output + i);
     references[row] = reference;
   }
 
   void merge(const State& other, int64_t rows) const {
     for (int64_t row = 0; row < rows; ++row) {
-      if (other.references[row] > references[row]) raise_reference(row, other.references[row]);
+      if (other.references[row] > references[row]) rescale(row, other.references[row]);
       const Vec factor = exp_shifted(splat(other.references[row] - shift_for(references[row])));
       const int64_t at = row * kLanes;
-      store(hn::Max(load(peaks + at), load(other.peaks + at)), peaks + at);
+      peaks[row] = std::max(peaks[row], other.peaks[row]);
       store(hn::MulAdd(load(other.sums + at), factor, load(sums + at)), sums + at);
       for (int64_t i = row * stride; i < (row + 1) * stride; i += kLanes) {
         store(hn::MulAdd(load(other.output + i), factor, load(output + i)), output + i);
@@ -76,28 +75,57 @@ struct State {
   int64_t stride;
 };
 
-// Turns scores into weights, in place. The sum is taken before dropout.
-template <bool kDropout>
-HWY_INLINE void exponentiate(const State state, int64_t rows, Range span, const uint64_t* kept, float* scores) {
-  for (int64_t r = 0; r < rows; ++r, scores += kTile) {
-    Vec peak = load(scores + span.begin);
-    HWY_UNROLL(16)
-    for (int64_t c = span.begin + kLanes; c < span.end; c += kLanes) peak = hn::Max(peak, load(scores + c));
-    store(hn::Max(peak, load(state.peaks + r * kLanes)), state.peaks + r * kLanes);
-    if (!hn::AllFalse(kF, peak > splat(state.references[r] + kHeadroom)))
-      state.raise_reference(r, hn::ReduceMax(kF, peak));
-  }
-  scores -= rows * kTile;
-  for (int64_t r = 0; r < rows; ++r, scores += kTile) {
-    const Vec shift = splat(shift_for(state.references[r]));
-    Vec sum = zeros();
-    HWY_UNROLL(16)
-    for (int64_t c = span.begin; c < span.end; c += kLanes) {
-      const Vec weight = exp_shifted(load(scores + c) - shift);
-      sum = c == span.begin ? weight : sum + weight;
-      store(kDropout ? hn::IfThenElseZero(mask_from_bits(kept[r] >> c), weight) : weight, scores + c);
+// Takes in the maxima of a tile's rows, and gives what to subtract from each.
+HWY_INLINE void follow_maxima(const State& state, int64_t rows, Range span, const float* scores, float* shifts) {
+  for (int64_t first = 0; first < rows; first += kLanes) {
+    HWY_ALIGN float partial[kLanes * kLanes];
+    const int64_t count = std::min(kLanes, rows - first);
+    for (int64_t r = 0; r < count; ++r) {
+      const float* row = scores + (first + r) * kTile;
+      Vec peak = load(row + span.begin);
+      HWY_UNROLL(16)
+      for (int64_t c = span.begin + kLanes; c < span.end; c += kLanes) peak = hn::Max(peak, load(row + c));
+      store(peak, partial + r * kLanes);
     }
-    store(sum + load(state.sums + r * kLanes), state.sums + r * kLanes);
+    for (int64_t r = count; r < kLanes; ++r) store(splat(-kInfinity), partial + r * kLanes);
+    const Vec peaks = reduce_each<Larger>(partial);
+    const Vec references = load(state.references + first);
+    const Mask raised = peaks > references + splat(kHeadroom);
+    const Vec next = hn::IfThenElse(raised, peaks, references);
+    store(hn::Max(peaks, load(state.peaks + first)), state.peaks + first);
+    store(shift_for(next), shifts + first);
+    for (uint64_t stale = hn::BitsFromMask(kF, hn::And(raised, references > splat(-kInfinity))); stale != 0;
+         stale &= stale - 1) {
+      const int64_t row = first + std::countr_zero(stale);
+      state.rescale(row, shifts[row]);
+    }
+    store(next, state.references + first);
+  }
+}
+
+// Turns scores into weights in place, kAtOnce vectors at a time. The sum is taken before dropout.
+template <bool kDropout, int kAtOnce>
+HWY_INLINE void exponentiate(const State state, int64_t rows, Range span, const uint64_t* kept, float* scores) {
+  HWY_ALIGN float shifts[kTile];
+  follow_maxima(state, rows, span, scores, shifts);
+  for (int64_t r = 0; r < rows; ++r, scores += kTile) {
+    const Vec shift = splat(shifts[r]);
+    Vec sum = load(state.sums + r * kLanes);
+    for (int64_t c = span.begin; c < span.end; c += kAtOnce * kLanes) {
+      Vec weights[kAtOnce];
+      HWY_UNROLL(4)
+      for (int i = 0; i < kAtOnce; ++i) weights[i] = load(scores + c + i * kLanes) - shift;
+      exp_shifted(weights);
+      Vec part = weights[0];
+      HWY_UNROLL(4)
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int64_t at = c + i * kLanes;
+        if (i > 0) part = part + weights[i];
+        store(kDropout ? hn::IfThenElseZero(mask_from_bits(kept[r] >> at), weights[i]) : weights[i], scores + at);
+      }
+      sum = sum + part;
+    }
+    store(sum, state.sums + r * kLanes);
   }
 }
 
@@ -152,42 +180,77 @@ struct Plan {
 // Takes a group of blocks through a run of tiles.
 class Accumulator {
  public:
-  Accumulator(const AttentionInputs& in, const Visibility& visibility, const Plan& plan)
-      : in_(in),
+  Accumulator(const AttentionArgs& args, const Visibility& visibility, const Plan& plan)
+      : in_(args.in),
+        output_(args.output),
         visibility_(visibility),
         plan_(plan),
-        scorer_(in, visibility),
+        scorer_(args.in, visibility),
         queries_(plan.blocks_per_task * plan.padded_rows, plan.query_stride),
         values_(kTile, plan.value_stride),
         scores_(plan.padded_rows, kTile) {}
 
-  void run(const Unit& unit, Range group, int64_t split, float* states) {
-    for (int64_t slot = 0; slot < group.size(); ++slot) {
+  // Calls `finish(block, state)` for each block.
+  template <class Finish>
+  void run(const Unit& unit, Range group, int64_t split, float* states, const Finish& finish) {
+    slots_ = group.size();
+    for (int64_t slot = 0; slot < slots_; ++slot) {
       blocks_[slot] = unit.block(group.begin + slot);
-      read_query_rows(unit, blocks_[slot], in_.query, queries(slot), in_.scale);
-      plan_.state(states, slot).reset(blocks_[slot].rows());
+      started_[slot] = false;
     }
-    Range tiles = visibility_.tiles(unit, blocks_[0], blocks_[group.size() - 1]);
-    tiles.begin = std::max(tiles.begin, unit.tiles() * split / plan_.splits);
-    tiles.end = std::min(tiles.end, unit.tiles() * (split + 1) / plan_.splits);
+    tiles_ = visibility_.tiles(unit, blocks_[0], blocks_[slots_ - 1]);
+    tiles_.begin = std::max(tiles_.begin, unit.tiles() * split / plan_.splits);
+    tiles_.end = std::min(tiles_.end, unit.tiles() * (split + 1) / plan_.splits);
     // Faint tiles come last, when the other tiles have shown whether they matter.
-    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) visit(unit, group.size(), tile, false, states);
-    if (!visibility_.has_faint_tiles()) return;
-    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) visit(unit, group.size(), tile, true, states);
+    for (int64_t tile = tiles_.begin; tile < tiles_.end; ++tile) visit(unit, tile, false, states);
+    for (int64_t tile = tiles_.begin; tile < tiles_.end && visibility_.has_faint_tiles(); ++tile)
+      visit(unit, tile, true, states);
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      if (!started_[slot]) plan_.state(states, slot).reset(blocks_[slot].rows());
+      finish(blocks_[slot], plan_.state(states, slot));
+    }
   }
 
  private:
   [[nodiscard]] float* queries(int64_t slot) const { return &queries_[slot * plan_.padded_rows * plan_.query_stride]; }
 
-  void visit(const Unit& unit, int64_t slots, int64_t tile, bool faint, float* states) {
-    bool has_keys = false;
+  // Before a block's turn in a tile, `turns` turns before the next tile: asks for its share of that tile, for the next
+  // block's queries if they are new, and for its own output if it is nearly done.
+  void look_ahead(const Unit& unit, int64_t tile, int64_t slot, int64_t turn, int64_t turns) {
+    const Block& block = blocks_[slot];
+    Lookahead& lookahead = scorer_.lookahead();
+    lookahead.restart(unit.most_rows() <= kMostDotRows
+                          ? kTile / kDotsAtOnce
+                          : register_tiles(block.rows(), kTile) + register_tiles(block.rows(), plan_.value_stride));
+    if (tile + 1 < tiles_.end) {
+      const Range share{unit.keys_in(tile + 1) * turn / turns, unit.keys_in(tile + 1) * (turn + 1) / turns};
+      lookahead.add(unit.key_rows(in_.key, tile + 1).at(share.begin), share.size(), in_.width());
+      lookahead.add(unit.key_rows(in_.value, tile + 1).at(share.begin), share.size(), in_.value_width());
+    } else if (output_.present()) {
+      lookahead.add(unit.query_rows(output_, block, 0), block.queries, in_.value_width());
+    }
+    if (slot + 1 < slots_ && !started_[slot + 1]) {
+      lookahead.add(unit.query_rows(in_.query, blocks_[slot + 1], 0), blocks_[slot + 1].queries, in_.width());
+    }
+  }
+
+  void visit(const Unit& unit, int64_t tile, bool faint, float* states) {
+    int64_t turns = 0;
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      const TileView view = visibility_.view(unit, blocks_[slot], tile);
+      if (!view.keys.empty() && view.faint() == faint) turns_[turns++] = {slot, view};
+    }
+    if (turns > 0) scorer_.load_keys(unit, tile);
     Rows values{nullptr, 0};
-    for (int64_t slot = 0; slot < slots; ++slot) {
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      const auto& [slot, view] = turns_[turn];
       const Block& block = blocks_[slot];
-      const TileView view = visibility_.view(unit, block, tile);
-      if (view.keys.empty() || view.faint() != faint) continue;
-      if (!std::exchange(has_keys, true)) scorer_.load_keys(unit, tile);
       const State state = plan_.state(states, slot);
+      if (!std::exchange(started_[slot], true)) {
+        read_query_rows(unit, block, in_.query, queries(slot), in_.scale);
+        state.reset(block.rows());
+      }
+      look_ahead(unit, tile, slot, turn, turns);
       if (scorer_.is_negligible(block, view, queries(slot), state.references)) continue;
       scorer_.score(unit, block, view, queries(slot), scores_.get());
       if (in_.dropout.active()) {
@@ -206,27 +269,33 @@ class Accumulator {
                 .rows = block.rows(),
                 .columns = state.stride,
                 .depth = view.keys.size(),
-                .accumulate = true});
+                .accumulate = true,
+                .lookahead = &scorer_.lookahead()});
     }
   }
 
   template <bool kDropout>
   HWY_NOINLINE void weigh(const State& state, int64_t rows, Range span, const uint64_t* kept) {
     if (span.size() == kTile) {
-      exponentiate<kDropout>(state, rows, {0, kTile}, kept, scores_.get());
+      exponentiate<kDropout, 4>(state, rows, {0, kTile}, kept, scores_.get());
     } else {
-      exponentiate<kDropout>(state, rows, span, kept, scores_.get());
+      exponentiate<kDropout, 1>(state, rows, span, kept, scores_.get());
     }
   }
 
   const AttentionInputs& in_;
+  const Tensor& output_;
   const Visibility& visibility_;
   const Plan& plan_;
   Scorer scorer_;
   Buffer<float> queries_;
   Buffer<float> values_;
   Buffer<float> scores_;
+  int64_t slots_ = 0;
+  Range tiles_ = {};
   Block blocks_[kMostBlocksPerTask] = {};
+  bool started_[kMostBlocksPerTask] = {};
+  std::pair<int64_t, TileView> turns_[kMostBlocksPerTask] = {};
 };
 
 // Divides by the sum, sink included, and writes a block's outputs.
@@ -247,7 +316,8 @@ class Finisher {
     for (int64_t r = 0; r < block.rows(); r += kLanes) {
       const Vec base = shift_for(hn::Max(load(state.references + r), load(sinks + r)));
       const Vec share = exp_shifted(load(state.references + r) - base);
-      const Vec total = hn::MulAdd(sum_each(state.sums + r * kLanes), share, exp_shifted(load(sinks + r) - base));
+      const Vec total =
+          hn::MulAdd(reduce_each<Plus>(state.sums + r * kLanes), share, exp_shifted(load(sinks + r) - base));
       store(base, bases + r);
       store(total, totals + r);
       store(hn::IfThenZeroElse(total == zeros(), share * splat(in_.dropout.scale) / total), factors + r);
@@ -267,8 +337,7 @@ class Finisher {
     if (!args_.row_max.present() && !args_.row_sum.present()) return;
 
     float* maxima = sinks;
-    for (int64_t r = 0; r < block.rows(); ++r)
-      maxima[r] = std::max(sinks[r], hn::ReduceMax(kF, load(state.peaks + r * kLanes)));
+    for (int64_t r = 0; r < block.rows(); ++r) maxima[r] = std::max(sinks[r], state.peaks[r]);
     for (int64_t r = 0; r < block.rows(); r += kLanes) {
       store(load(totals + r) * exp_shifted(load(bases + r) - shift_for(load(maxima + r))), totals + r);
     }
@@ -317,15 +386,16 @@ void attention(const AttentionArgs& args, Threads& threads) {
   const Buffer<float> partial(split ? plan.groups() * plan.splits : 0, task_floats);
 
   threads.run(plan.groups() * plan.splits, 2 * product_cycles(in), [&](Tasks& tasks) {
-    Accumulator accumulator(in, visibility, plan);
+    Accumulator accumulator(args, visibility, plan);
     Finisher finisher(args);
     const Buffer<float> own(split ? 0 : task_floats);
     for (int64_t task = 0; tasks.take(task);) {
-      const auto [unit, group] = plan.group(in, task / plan.splits);
-      accumulator.run(unit, group, task % plan.splits, split ? &partial[task * task_floats] : own.get());
-      for (int64_t slot = 0; slot < group.size() && !split; ++slot) {
-        finisher.run(unit, unit.block(group.begin + slot), plan.state(own.get(), slot));
-      }
+      const std::pair<Unit, Range> group = plan.group(in, task / plan.splits);
+      float* states = split ? &partial[task * task_floats] : own.get();
+      accumulator.run(group.first, group.second, task % plan.splits, states,
+                      [&](const Block& block, const State& state) {
+                        if (!split) finisher.run(group.first, block, state);
+                      });
     }
   });
   if (!split) return;

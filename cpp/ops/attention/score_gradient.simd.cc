@@ -3,6 +3,7 @@
 #include "simd/blocks.h"
 #include "simd/math.h"
 #include "simd/matmul.h"
+#include "simd/rows.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
@@ -39,7 +40,7 @@ void BlockRows::read(const AttentionGradArgs& args, const Unit& unit, const Bloc
         dot = hn::MulAdd(load(&grads[i]), load(outputs + i), dot);
       store(dot, dots + (r - first) * kLanes);
     }
-    store(sum_each(dots), deltas + first);
+    store(reduce_each<Plus>(dots), deltas + first);
   }
 }
 

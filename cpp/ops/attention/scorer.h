@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/attention/visibility.h"
+#include "simd/lookahead.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
@@ -36,16 +37,22 @@ class Scorer {
   void score(const Unit& unit, const Block& block, const TileView& view, const float* queries, float* scores,
              float* cap_slopes = nullptr);
 
+  // Paced by the products of `score`, and of whoever passes it on.
+  Lookahead& lookahead() { return lookahead_; }
+
   // A word of kept keys for each row.
   const uint64_t* dropout_words(const Unit& unit, const Block& block, int64_t tile);
 
  private:
+  void multiply_keys(const Block& block, const TileView& view, const float* queries, float* scores);
   void add_bias(const Unit& unit, const Block& block, const TileView& view, float* scores);
   void add_alibi(const Unit& unit, const Block& block, const TileView& view, float* scores) const;
 
   const AttentionInputs& in_;
   const Visibility& visibility_;
-  Buffer<float> keys_;  // transposed: [width, kTile]
+  Buffer<float> keys_;  // transposed, [width, kTile], unless `key_rows_` is set
+  Rows key_rows_ = {};  // for a unit with few queries
+  Lookahead lookahead_;
   Buffer<float> bias_;
   int64_t loaded_keys_ = 0;
   float key_norm_ = -1;  // not known yet

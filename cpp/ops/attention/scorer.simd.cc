@@ -52,7 +52,10 @@ Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reus
 }
 
 Scorer::Scorer(const AttentionInputs& in, const Visibility& visibility)
-    : in_(in), visibility_(visibility), keys_(in.width(), kTile), bias_(in.bias.present() ? kTile : 0, kTile) {
+    : in_(in),
+      visibility_(visibility),
+      keys_(round_up(in.width(), kLanes), kTile),
+      bias_(in.bias.present() ? kTile : 0, kTile) {
   // The tail of a span is hidden afterwards, but it is read.
   if (in.bias.present()) std::fill_n(bias_.get(), kTile * kTile, 0.0F);
 }
@@ -60,14 +63,22 @@ Scorer::Scorer(const AttentionInputs& in, const Visibility& visibility)
 void Scorer::load_keys(const Unit& unit, int64_t tile) {
   loaded_keys_ = unit.keys_in(tile);
   key_norm_ = -1;
-  read_transposed(unit.key_rows(in_.key, tile), loaded_keys_, in_.width(), keys_.get(), kTile);
+  key_rows_ = {};
+  if (unit.most_rows() <= kMostDotRows) {
+    key_rows_ = read_key_rows(unit, tile, in_.key, false, keys_.get());
+  } else {
+    read_transposed(unit.key_rows(in_.key, tile), loaded_keys_, in_.width(), keys_.get(), kTile);
+  }
 }
 
 bool Scorer::is_negligible(const Block& block, const TileView& view, const float* queries, const float* floors) {
   if (!view.faint() || in_.slopes.present()) return false;
-  if (key_norm_ < 0) key_norm_ = euclidean_norm(keys_.get(), in_.width(), loaded_keys_, kTile);
-  // No score exceeds the product of the norms. A NaN or an infinity in either fails the comparison below.
   const int64_t stride = round_up(in_.width(), kLanes);
+  if (key_norm_ < 0) {
+    key_norm_ = key_rows_.data != nullptr ? euclidean_norm(key_rows_.data, loaded_keys_, stride, key_rows_.stride)
+                                          : euclidean_norm(keys_.get(), in_.width(), loaded_keys_, kTile);
+  }
+  // No score exceeds the product of the norms. A NaN or an infinity in either fails the comparison below.
   const auto fits_under = [&](float floor, float query_norm) {
     constexpr float kUnderflow = 128;
     constexpr float kRoundingRoom = 1.01F;
@@ -84,17 +95,7 @@ bool Scorer::is_negligible(const Block& block, const TileView& view, const float
 
 void Scorer::score(const Unit& unit, const Block& block, const TileView& view, const float* queries, float* scores,
                    float* cap_slopes) {
-  multiply({.a = queries,
-            .a_row_stride = round_up(in_.width(), kLanes),
-            .a_depth_stride = 1,
-            .b = keys_.get() + view.span.begin,
-            .b_stride = kTile,
-            .c = scores + view.span.begin,
-            .c_stride = kTile,
-            .rows = block.rows(),
-            .columns = view.span.size(),
-            .depth = in_.width(),
-            .accumulate = false});
+  multiply_keys(block, view, queries, scores);
   if (in_.softcap != 0) {
     const Vec cap = splat(in_.softcap);
     for_each_score(block.rows(), view.span, [&](int64_t, int64_t, int64_t i) ORTOPS_INLINE {
@@ -111,6 +112,30 @@ void Scorer::score(const Unit& unit, const Block& block, const TileView& view, c
       store(hn::IfThenElse(mask_from_bits(words_[r] >> c), load(scores + i), splat(-kInfinity)), scores + i);
     });
   }
+}
+
+void Scorer::multiply_keys(const Block& block, const TileView& view, const float* queries, float* scores) {
+  Product product{.a = queries,
+                  .a_row_stride = round_up(in_.width(), kLanes),
+                  .a_depth_stride = 1,
+                  .b = keys_.get() + view.span.begin,
+                  .b_stride = kTile,
+                  .c = scores + view.span.begin,
+                  .c_stride = kTile,
+                  .rows = block.rows(),
+                  .columns = view.span.size(),
+                  .depth = in_.width(),
+                  .accumulate = false,
+                  .lookahead = &lookahead_};
+  if (key_rows_.data == nullptr) {
+    multiply(product);
+    return;
+  }
+  product.b = key_rows_.data + view.span.begin * key_rows_.stride;
+  product.b_stride = key_rows_.stride;
+  product.columns = std::min(view.span.end, loaded_keys_) - view.span.begin;
+  product.depth = product.a_row_stride;
+  multiply_by_rows(product);
 }
 
 void Scorer::add_bias(const Unit& unit, const Block& block, const TileView& view, float* scores) {

@@ -75,9 +75,10 @@ struct Range {
 
 // What a mask or a bias holds in one tile. The words have a bit per key.
 struct TileFacts {
-  uint64_t any = ~uint64_t{0};  // some row sees the key
-  uint64_t all = ~uint64_t{0};  // every row sees the key; for a bias, adds 0 to it
-  float peak = 0;               // the largest bias, or infinity if there is a NaN
+  uint64_t any = ~uint64_t{0};      // some row sees the key
+  uint64_t all = ~uint64_t{0};      // every row sees the key; for a bias, adds 0 to it
+  float peak = 0;                   // the largest bias, or infinity if there is a NaN
+  const uint64_t* words = nullptr;  // of each row of a mask, if they were kept
 };
 
 // A block against a tile of keys.
@@ -109,6 +110,7 @@ class OverlaySummary {
   int64_t key_tiles_ = 0;
   bool has_faint_tiles_ = false;
   Buffer<TileFacts> facts_;
+  Buffer<uint64_t> words_;
 };
 
 class Visibility {

@@ -11,6 +11,10 @@ namespace {
 
 constexpr TileFacts kNoRows{0, ~uint64_t{0}, -kInfinity};
 
+// The edges of a window or a triangle cross a few tiles of each strip of queries. Their bits are kept for all heads;
+// keeping every tile's would grow with Sq x Skv.
+constexpr int64_t kKeptTiles = 4;
+
 void merge(TileFacts& into, const TileFacts& other) {
   into.any |= other.any;
   into.all &= other.all;
@@ -22,8 +26,26 @@ uint64_t bits_between(int64_t first, int64_t last) {
   return low_bits(std::clamp<int64_t>(last + 1, 0, kTile)) & ~low_bits(std::clamp<int64_t>(first, 0, kTile));
 }
 
+// Bit c is set if the bool from(0, c) is, for up to 64 columns.
+HWY_INLINE uint64_t read_bits(Matrix from, int64_t columns) {
+  constexpr hn::ScalableTag<uint8_t> kBytes;
+  constexpr int64_t kByteLanes = hn::MaxLanes(kBytes);
+  const uint8_t* flags = from.as<uint8_t>();
+  uint64_t bits = 0;
+  if (from.column_stride == 0) return *flags != 0 ? low_bits(columns) : 0;
+  if (from.column_stride != 1) {
+    for (int64_t c = 0; c < columns; ++c) bits |= (flags[c * from.column_stride] != 0 ? uint64_t{1} : 0) << c;
+    return bits;
+  }
+  for (int64_t c = 0; c < columns; c += kByteLanes) {
+    const auto bytes = columns == 64 ? hn::LoadU(kBytes, flags + c) : hn::LoadN(kBytes, flags + c, columns - c);
+    bits |= hn::BitsFromMask(kBytes, bytes != hn::Zero(kBytes)) << c;
+  }
+  return bits;
+}
+
 // Row by row, which is the order in memory.
-void summarise_mask(Matrix mask, int64_t rows, int64_t columns, TileFacts* facts) {
+void summarise_mask(Matrix mask, int64_t rows, int64_t columns, TileFacts* facts, uint64_t* words) {
   std::fill_n(facts, ceil_div(columns, kTile), kNoRows);
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t c = 0; c < columns; c += kTile) {
@@ -31,6 +53,12 @@ void summarise_mask(Matrix mask, int64_t rows, int64_t columns, TileFacts* facts
       facts[c / kTile].any |= bits;
       facts[c / kTile].all &= bits;
     }
+  }
+  for (int64_t c = 0, kept = 0; c < columns && kept < kKeptTiles && rows > 1; c += kTile) {
+    if (facts[c / kTile].any == facts[c / kTile].all) continue;
+    uint64_t* own = words + kept++ * kTile;
+    for (int64_t r = 0; r < rows; ++r) own[r] = read_bits(mask.at(r, c), std::min(kTile, columns - c));
+    facts[c / kTile].words = own;
   }
 }
 
@@ -80,15 +108,21 @@ OverlaySummary::OverlaySummary(const Overlay& overlay, const AttentionInputs& in
   const bool is_mask = overlay.batches.dtype == DType::kBool;
   const double cycles =
       static_cast<double>(batches_ * heads_ * rows) * static_cast<double>(key_tiles_) * (is_mask ? 8 : 32);
+  const int64_t words_per_strip = is_mask && rows > 1 ? std::min(kKeptTiles, key_tiles_) * kTile : 0;
+  words_ = Buffer<uint64_t>(strips, words_per_strip);
   std::atomic<bool> faint = false;
   threads.for_each(strips, cycles, [&](int64_t strip) {
     const int64_t plane = strip / query_tiles_;
     const int64_t first_row = strip % query_tiles_ * kTile;
     TileFacts* facts = &facts_[strip * key_tiles_];
-    (is_mask ? summarise_mask : summarise_bias)(overlay.plane(plane / heads_, plane % heads_).at(first_row),
-                                                std::min(kTile, rows - first_row), columns, facts);
+    const Matrix strip_rows = overlay.plane(plane / heads_, plane % heads_).at(first_row);
+    if (is_mask) {
+      summarise_mask(strip_rows, std::min(kTile, rows - first_row), columns, facts, &words_[strip * words_per_strip]);
+      return;
+    }
+    summarise_bias(strip_rows, std::min(kTile, rows - first_row), columns, facts);
     const auto is_faint = [](const TileFacts& tile) { return tile.any != 0 && tile.peak < kFaintBias; };
-    if (!is_mask && std::any_of(facts, facts + key_tiles_, is_faint)) faint = true;
+    if (std::any_of(facts, facts + key_tiles_, is_faint)) faint = true;
   });
   has_faint_tiles_ = faint;
 }
@@ -100,7 +134,7 @@ TileFacts OverlaySummary::facts(int64_t batch, const Block& block, int64_t tile)
     const int64_t strip = plane * query_tiles_ + (query_tiles_ == 1 ? 0 : block.first_query / kTile);
     return facts_[strip * key_tiles_ + (key_tiles_ == 1 ? 0 : tile)];
   };
-  if (heads_ == 1) return of_head(0);
+  if (heads_ == 1 || block.heads == 1) return of_head(heads_ == 1 ? 0 : block.first_head);
   TileFacts facts = kNoRows;
   for (int64_t head = 0; head < block.heads; ++head) merge(facts, of_head(block.first_head + head));
   return facts;
@@ -132,10 +166,16 @@ void Visibility::visible_words(const Unit& unit, const Block& block, const TileV
   const int64_t columns = unit.keys_in(view.tile);
   const int64_t top = position(unit, block.first_query, view.tile);
   const uint64_t shared = low_bits(columns) & view.mask.any;
+  const bool rules_hide = (shared & ~bits_between(top + block.queries - 1 - in_.left, top + in_.right)) != 0;
   for (int64_t head = 0; head < block.heads; ++head, words += block.queries) {
-    for (int64_t i = 0; i < block.queries; ++i)
-      words[i] = shared & bits_between(top + i - in_.left, top + i + in_.right);
+    std::fill_n(words, block.queries, shared);
+    for (int64_t i = 0; i < block.queries && rules_hide; ++i)
+      words[i] &= bits_between(top + i - in_.left, top + i + in_.right);
     if (view.mask.any == view.mask.all) continue;
+    if (view.mask.words != nullptr) {
+      for (int64_t i = 0; i < block.queries; ++i) words[i] &= view.mask.words[i];
+      continue;
+    }
     const Matrix mask =
         in_.mask.plane(unit.sequence.batch, block.first_head + head).at(block.first_query, view.tile * kTile);
     for (int64_t i = 0; i < block.queries; ++i) words[i] &= read_bits(mask.at(i), columns);

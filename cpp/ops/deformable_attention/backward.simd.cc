@@ -11,6 +11,7 @@
 
 #include "ops/deformable_attention/sampler.h"
 #include "simd/blocks.h"
+#include "simd/rows.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
@@ -128,7 +129,7 @@ class Worker {
       for (int64_t corner = 0; corner < sampler_.corners(); ++corner) {
         const int64_t at = corner * capacity_ + i;
         const Mask inside = hn::RebindMask(kF, hn::LoadU(kI, sampler_.pixels() + at) > hn::Set(kI, -1));
-        dots[corner] = hn::IfThenElseZero(inside, sum_each(&dots_[at * kLanes]));
+        dots[corner] = hn::IfThenElseZero(inside, reduce_each<Plus>(&dots_[at * kLanes]));
         counts = hn::Or(counts, inside);
       }
       if (in_.discrete) {

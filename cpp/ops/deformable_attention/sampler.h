@@ -80,7 +80,7 @@ class Sampler {
   Buffer<float> sides_;
   Buffer<int32_t> starts_;
   Buffer<float> locations_;
-  Buffer<float> adjustment_;
+  Buffer<float> spare_;
   Buffer<float> weights_;
   Buffer<float> fractions_;
   Buffer<float> shares_;

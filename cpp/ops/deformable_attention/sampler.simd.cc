@@ -85,7 +85,7 @@ Sampler::Sampler(const DeformableInputs& in)
       sides_(2, capacity_),
       starts_(capacity_),
       locations_(2, capacity_),
-      adjustment_(2, capacity_),
+      spare_(2, capacity_),
       weights_(capacity_),
       fractions_(2, capacity_),
       shares_(4, capacity_),
@@ -108,7 +108,7 @@ void Sampler::locate(int64_t batch, int64_t head, int64_t first_query, int64_t q
   read_block(head_rows(in_.weights, batch, head).at(first_query), queries, points, weights_.get(), points);
   prefetch_rows(in_.locations, batch, head, first_query + queries, first_query + 2 * queries, 2 * points);
   prefetch_rows(in_.weights, batch, head, first_query + queries, first_query + 2 * queries, points);
-  if (in_.softmax_weights) softmax(weights_.get(), queries, points, 1, HiddenLines::kNaN);
+  if (in_.softmax_weights) softmax(weights_.get(), spare_.get(), queries, points, 1, HiddenLines::kNaN);
   if (in_.discrete) {
     locate_discrete();
   } else {
@@ -121,9 +121,9 @@ void Sampler::read_locations(int64_t batch, int64_t head, int64_t first_query, i
   read_pairs(in_.locations, batch, head, first_query, queries, locations);
   const auto adjust = [&](const Tensor& by, const auto& combine) ORTOPS_INLINE {
     if (!by.present()) return;
-    read_pairs(by, batch, head, first_query, queries, adjustment_.get());
+    read_pairs(by, batch, head, first_query, queries, spare_.get());
     for_each_vector(2 * count_, [&](int64_t i, auto lanes) ORTOPS_INLINE {
-      store(combine(load(locations + i), lanes.load(&adjustment_[i])), locations + i);
+      store(combine(load(locations + i), lanes.load(&spare_[i])), locations + i);
     });
   };
   adjust(in_.location_scale, [](Vec a, Vec b) ORTOPS_INLINE { return a * b; });

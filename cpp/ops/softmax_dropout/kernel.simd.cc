@@ -3,7 +3,7 @@
 // A piece of whole lines goes through every stage while it is in the cache, so memory sees one read of each input and
 // one write. The backward pass recomputes the probabilities and the dropout bits in the same way.
 //
-// Scratch per thread: two pieces, each of at least one line. A line with nothing visible gives zeros.
+// Scratch per thread: three pieces, each of at least one line. A line with nothing visible gives zeros.
 #include <algorithm>
 
 #include "ops/softmax_dropout/args.h"
@@ -64,7 +64,7 @@ class Pieces {
   int64_t strips_;
 };
 
-// Calls `finish(piece, probabilities, spare)` for every piece; `spare` is scratch of the same size.
+// Calls `finish(piece, probabilities, spare)` for every piece; `spare` holds a piece, or two in the backward pass.
 template <class Finish>
 void for_each_softmax(const SoftmaxDropoutArgs& args, Threads& threads, const Finish& finish) {
   if (args.scores.size() == 0) return;
@@ -76,7 +76,7 @@ void for_each_softmax(const SoftmaxDropoutArgs& args, Threads& threads, const Fi
   threads.run(
       ceil_div(pieces.count(), per_task), static_cast<double>(args.scores.size()) * 16 / kLanes, [&](Tasks& tasks) {
         const Buffer<float> logits(pieces.capacity());
-        const Buffer<float> spare(pieces.capacity());
+        const Buffer<float> spare(args.grad.present() ? 2 : 1, pieces.capacity());
         const auto read_logits = [&](int64_t first, int64_t count, int64_t at) ORTOPS_INLINE {
           const Vec scale = splat(args.scale);
           float* to = &logits[at];
@@ -98,7 +98,7 @@ void for_each_softmax(const SoftmaxDropoutArgs& args, Threads& threads, const Fi
           for (int64_t index = task * per_task; index < std::min((task + 1) * per_task, pieces.count()); ++index) {
             const Piece piece = pieces.at(index);
             piece.for_each_run(read_logits);
-            softmax(logits.get(), piece.outer, piece.length, piece.inner, HiddenLines::kZeros);
+            softmax(logits.get(), spare.get(), piece.outer, piece.length, piece.inner, HiddenLines::kZeros);
             finish(piece, logits.get(), spare.get());
           }
         }
@@ -131,10 +131,11 @@ void softmax_dropout_grad(const SoftmaxDropoutArgs& args, Threads& threads) {
         incoming.copy(first, count, grad + at);
       }
     });
-    softmax_grad(probabilities, grad, piece.outer, piece.length, piece.inner);
+    float* result = grad + piece.size();
+    softmax_grad(probabilities, grad, result, piece.outer, piece.length, piece.inner);
     piece.for_each_run([&](int64_t first, int64_t count, int64_t at) {
-      if (grad_scores.present()) grad_scores.write(first, count, grad + at, args.scale);
-      if (grad_bias.present()) grad_bias.write(first, count, grad + at);
+      if (grad_scores.present()) grad_scores.write(first, count, result + at, args.scale);
+      if (grad_bias.present()) grad_bias.write(first, count, result + at);
     });
   });
   grad_bias.finish(threads);

@@ -1,0 +1,52 @@
+// Fetches the memory that a kernel needs next, a few rows at a time, while it computes on what it has. A burst of
+// prefetches would stall on the miss queue just as the loads would.
+#pragma once
+
+#include <algorithm>
+
+#include "simd/vector.h"
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+
+class Lookahead {
+ public:
+  // Forgets what is left. What is added from now on should be fetched within this many calls of `step`.
+  void restart(int64_t steps) {
+    steps_ = std::max<int64_t>(steps, 1);
+    count_ = 0;
+  }
+
+  void add(Matrix from, int64_t rows, int64_t columns) {
+    if (from.column_stride != 1 || rows <= 0 || count_ == kMostRegions) return;
+    const int64_t element = size_of(from.dtype);
+    regions_[count_++] = {from.data, from.row_stride * element, columns * element, rows, ceil_div(rows, steps_)};
+  }
+
+  HWY_INLINE void step() {
+    for (int64_t i = 0; i < count_; ++i) {
+      Region& region = regions_[i];
+      const int64_t rows = std::min(region.rows_left, region.rows_per_step);
+      for (int64_t row = 0; row < rows; ++row) prefetch(region.next + row * region.stride, region.bytes);
+      region.next += rows * region.stride;
+      region.rows_left -= rows;
+    }
+  }
+
+ private:
+  struct Region {
+    const std::byte* next;
+    int64_t stride;
+    int64_t bytes;
+    int64_t rows_left;
+    int64_t rows_per_step;
+  };
+  static constexpr int64_t kMostRegions = 4;
+
+  Region regions_[kMostRegions] = {};
+  int64_t count_ = 0;
+  int64_t steps_ = 1;
+};
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS
