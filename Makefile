@@ -1,0 +1,56 @@
+# Each target sets up all that it needs, in .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+CPP_SOURCES = $(shell find cpp tests/native benchmarks examples -name '*.cc' -o -name '*.h')
+BUILD_INPUTS = CMakeLists.txt pyproject.toml $(shell find cpp -type f)
+
+.PHONY: demo test test-large lint format bench install clean
+.PRECIOUS: $(VENV)/.group-%
+
+demo: install $(VENV)/.group-demo
+	$(BIN)/python examples/demo.py
+
+test: install $(VENV)/.group-test
+	$(BIN)/python -m pytest $(ARGS)
+
+test-large: install $(VENV)/.group-test
+	$(BIN)/python -m pytest -m large $(ARGS)
+
+bench: install $(VENV)/.group-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: install $(VENV)/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python tools/typecheck.py
+	$(BIN)/clang-format --dry-run -Werror $(CPP_SOURCES)
+	$(BIN)/python tools/tidy.py
+
+format: $(VENV)/.group-lint
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_SOURCES)
+
+# An editable install that keeps its build folder, so only what changed is compiled again.
+install: $(VENV)/.installed
+
+$(VENV)/.installed: $(BUILD_INPUTS) $(VENV)/.group-build
+	$(BIN)/python -m pip install --no-build-isolation --editable . -Ccmake.define.ORTOPS_WERROR=$(if $(CI),ON,OFF) -Cinstall.strip=false
+	touch $@
+
+$(VENV)/.group-%: pyproject.toml | $(VENV)/.created
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+$(VENV)/.created:
+	@command -v $(CXX) >/dev/null || { echo "No C++ compiler: '$(CXX)' was not found. Install g++ 12 or later (Debian: apt install g++), or set CXX." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { echo "Python 3.11 or later is needed. Name it with: make PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist
