@@ -66,7 +66,9 @@ def _schema(node: ir.Node) -> OpSchema:
         inputs=[OpSchema.FormalParameter(name, f"In_{name}") for name in inputs],
         outputs=[OpSchema.FormalParameter(name, f"Out_{name}") for name in outputs],
         type_constraints=[
-            (f"{side}_{name}", _ELEMENT_TYPES, "") for side, names in (("In", inputs), ("Out", outputs)) for name in names
+            (f"{side}_{name}", _ELEMENT_TYPES, "")
+            for side, names in (("In", inputs), ("Out", outputs))
+            for name in names
         ],
         attributes=[
             OpSchema.Attribute(name, OpSchema.AttrType(attribute.type)) for name, attribute in node.attributes.items()

@@ -64,7 +64,12 @@ def _output_types(operator: Operator, g: Any, values: Sequence[Any]) -> list[tup
     """What the exporter cannot infer. The traced sizes will not do, as they do not tell which axes are dynamic."""
     if operator.signature is DROPOUT_MASK:
         return [([None], torch.uint8)]
-    unknown = ShapeEnv().create_unbacked_symint
+    symbols = ShapeEnv()
+
+    def unknown() -> torch.SymInt:
+        size: torch.SymInt = symbols.create_unbacked_symint()
+        torch._check(size >= 0)
+        return size
 
     def described(value: Any, traced: Any, is_tensor: bool) -> Any:
         if not is_tensor:

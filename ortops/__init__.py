@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from ortops._library import get_library_path
     from ortops._rewrite import fuse, lower
     from ortops._session import InferenceSession, register
+    from ortops._training import Trainer
 
-__all__ = ["InferenceSession", "fuse", "get_library_path", "lower", "register"]
+__all__ = ["InferenceSession", "Trainer", "fuse", "get_library_path", "lower", "register"]
 
 # Loaded on first use, so that asking for the library's path imports neither onnx nor onnxruntime.
 _HOMES = {
@@ -23,6 +24,7 @@ _HOMES = {
     "lower": "_rewrite",
     "InferenceSession": "_session",
     "register": "_session",
+    "Trainer": "_training",
 }
 
 

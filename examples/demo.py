@@ -1,0 +1,151 @@
+"""Exports two models with and without ortops, and compares both files with PyTorch. `make demo` runs this."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import onnxruntime
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+import ortops
+import ortops.export
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SHORT_TEXTS = [
+    "How do I keep bread from going stale?",
+    "The ferry is late again.",
+    "Why does the sea rise and fall twice a day?",
+    "Please send me the invoice for March.",
+    "A heron stood in the shallows for an hour without moving, and then it caught two fish in a minute.",
+    "If the printer shows a paper jam and there is no paper in it, clean the rollers behind the rear door.",
+]
+PASSAGE = ["\nThe tide is the sea's answer to the pull of the Moon and, less strongly, of the Sun", "The water on the side of the Earth\nthat faces the Moon is drawn a little harder than the planet's centre, and the water on the far side a little less, so\nthere are two bulges, and most coasts pass through both of them in a day", "Because the Moon moves on while the Earth\nturns, high water comes about fifty minutes later each day", "At new and full moon the Sun pulls along the same line, and\nthe range between high and low water is at its greatest", "A week later the two pull at right angles, and the range is\nsmall", "The shape of the coast matters as much as the sky does", "In the open ocean the surface rises by less than a metre,\nbut a bay that narrows towards its head gathers the same water into ever less room, and there the range can exceed ten\nmetres", "Some enclosed seas have almost no tide at all", "Wind and air pressure add their own share, which no table can\nforetell: a deep low that arrives together with a spring tide may lift the sea over walls that have stood for a century.\nPeople who live from the shore plan their days around all this", "Fishing boats leave a drying harbour on the ebb and\ncannot return until the flood", "Oyster growers walk out to their racks in the two hours around low water", "Pilots bring\nthe deepest ships upriver on the top of the tide, with little more than a metre under the keel", "Wading birds follow the\nedge of the water out and in, and sleep when the mud is covered, whether it is noon or midnight", "Anyone who walks out\nover the sands should know when the water turns, because it comes back along the hidden channels first, and closes the\nway home long before it reaches their feet.\n"]
+# Questions and passages of many lengths, as a search index gets them.
+TEXTS = [*SHORT_TEXTS, *(". ".join(PASSAGE[:count]) for count in (1, 2, 3, 4, 5, 7, 9, 11, 13, len(PASSAGE)))]
+# The feature maps that Deformable DETR makes of an 800 x 1066 image.
+LEVELS = [(100, 134), (50, 67), (25, 34), (13, 17)]
+ROUNDS = 5
+
+
+class Embedder(nn.Module):
+    """Mean pooling over an unmodified `transformers` model."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        tokens = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        return F.normalize((tokens * attention_mask[..., None]).sum(1), dim=-1)
+
+
+class DeformableLayer(nn.Module):
+    """Deformable DETR's attention in plain PyTorch, as detectors spell it: 8 heads, 4 points on each level."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.offsets, self.weights = nn.Linear(256, 8 * len(LEVELS) * 4 * 2), nn.Linear(256, 8 * len(LEVELS) * 4)
+        self.values, self.output = nn.Linear(256, 256), nn.Linear(256, 256)
+        nn.init.normal_(self.offsets.bias, std=3)  # a trained layer looks a few pixels around
+
+    def forward(self, features: Tensor, centres: Tensor) -> Tensor:
+        batch, pixels, _ = features.shape
+        sides = torch.tensor([[width, height] for height, width in LEVELS], dtype=torch.float32)
+        offsets = self.offsets(features).view(batch, pixels, 8, len(LEVELS), 4, 2)
+        grids = 2 * (centres[:, :, None, None, None] + offsets / sides[:, None]) - 1
+        weights = self.weights(features).view(batch, pixels, 8, -1).softmax(-1)
+        maps = self.values(features).view(batch, pixels, 8, 32).split([h * w for h, w in LEVELS], dim=1)
+        samples = [
+            F.grid_sample(
+                maps[level].flatten(2).transpose(1, 2).reshape(batch * 8, 32, height, width),
+                grids[:, :, :, level].transpose(1, 2).flatten(0, 1),
+                align_corners=False,
+            )
+            for level, (height, width) in enumerate(LEVELS)
+        ]
+        mixed = (torch.cat(samples, -1) * weights.transpose(1, 2).reshape(batch * 8, 1, pixels, -1)).sum(-1)
+        result: Tensor = self.output(mixed.view(batch, 256, pixels).transpose(1, 2))
+        return result
+
+
+def compare(model: nn.Module, inputs: Mapping[str, Tensor], **options: Any) -> None:
+    with torch.no_grad():
+        expected = model.eval()(**inputs).numpy()
+    feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
+    ways: dict[str, tuple[Callable[..., Any], Any]] = {
+        "stock export": (torch.onnx.export, onnxruntime.InferenceSession),
+        "with ortops": (ortops.export.to_onnx, ortops.InferenceSession),
+    }
+    sessions = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for label, (export, open_session) in ways.items():
+            path = Path(folder, f"{label}.onnx")
+            export(model, tuple(inputs.values()), path, verbose=False, external_data=False, **options)
+            sessions[label] = open_session(path)
+    differences = {label: np.abs(session.run(None, feeds)[0] - expected).max() for label, session in sessions.items()}
+    seconds: dict[str, list[float]] = {label: [] for label in sessions}
+    for _ in range(ROUNDS):
+        for label, session in sessions.items():
+            time.sleep(0.1)  # for the other session's threads to stop spinning
+            start = time.perf_counter()
+            session.run(None, feeds)
+            seconds[label].append(time.perf_counter() - start)
+    medians = {label: statistics.median(times) for label, times in seconds.items()}
+    for label, median in medians.items():
+        print(f"  {label:13}{1000 * median:6.0f} ms   largest difference from PyTorch {differences[label]:.1e}")
+    print(f"  {medians['stock export'] / medians['with ortops']:.2f}x the speed of the stock export\n")
+
+
+def download() -> str | None:
+    """The model's folder, from the cache or the Hub; None if neither has it."""
+    wanted = ["config.json", "model.safetensors", "tokenizer*.json", "special_tokens_map.json", "vocab.txt"]
+    for cached in (True, False):
+        try:
+            folder = huggingface_hub.snapshot_download(MODEL, allow_patterns=wanted, local_files_only=cached)
+        except OSError:
+            continue
+        if Path(folder, "model.safetensors").exists():
+            return folder
+    return None
+
+
+def embed_sentences() -> None:
+    print(f"1. {MODEL}", flush=True)
+    if (folder := download()) is None:
+        print("  Skipped: offline. Hugging Face cannot be reached, and the model is not in its cache.\n")
+        return
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, return_tensors="pt")
+    inputs = {name: tokens[name] for name in ("input_ids", "attention_mask")}
+    lengths = inputs["attention_mask"].sum(1)
+    print(f"  {len(TEXTS)} texts of {lengths.min()} to {lengths.max()} tokens; exporting twice ...", flush=True)
+    model = Embedder(transformers.AutoModel.from_pretrained(folder))
+    compare(model, inputs, dynamic_shapes=[{0: "batch", 1: "tokens"}] * 2)
+
+
+def attend_to_an_image() -> None:
+    axes = [[(torch.arange(side) + 0.5) / side for side in level] for level in LEVELS]
+    centres = torch.cat([torch.cartesian_prod(rows, columns).flip(1) for rows, columns in axes])[None]
+    print("2. A deformable attention layer of a DETR encoder")
+    print(f"  {centres.shape[1]} queries over {len(LEVELS)} feature maps; exporting twice ...", flush=True)
+    compare(DeformableLayer(), {"features": torch.randn(1, centres.shape[1], 256), "centres": centres})
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    torch.manual_seed(0)
+    embed_sentences()
+    attend_to_an_image()

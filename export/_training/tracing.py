@@ -1,0 +1,117 @@
+"""One PyTorch graph for a model's forward and backward pass.
+
+The model runs on fake tensors under real autograd, so custom `autograd.Function`s, hooks, `no_grad` regions and
+checkpointing all mean what they mean in eager mode. `torch.export` would lose them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._export.utils import _compiling_state_context
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext, is_concrete_int
+
+from ortops.export._training.decompositions import decompositions
+from ortops.export._training.inputs import Arguments, Input
+from ortops.export._training.substitutes import substituted
+from ortops.export._training.weights import Weight
+from ortops.export._undisturbed import undisturbed
+
+
+@dataclass
+class Trace:
+    """`module` takes the inputs and then the weights. It returns the loss, a gradient for each of `differentiated`,
+    and the value after the pass of each of `carried`."""
+
+    module: torch.fx.GraphModule
+    differentiated: list[str]
+    carried: list[str]
+
+
+def trace(model: nn.Module, arguments: Arguments, weights: Sequence[Weight], wrt: Sequence[str]) -> Trace:
+    """A name in `wrt` that the loss does not depend on is left out of `differentiated`."""
+    names = [item.name for item in (*arguments.inputs, *weights)]
+    carried = [weight for weight in weights if weight.name not in wrt]
+    differentiated: list[str] = []
+
+    def both_passes(*tensors: Tensor) -> list[Tensor]:
+        leaves = dict(zip(names, tensors, strict=True))
+        # The model may write to these, and a graph may not write to its inputs.
+        seen = leaves | {item.name: leaves[item.name].clone() for item in (*arguments.inputs, *carried)}
+        for weight in weights:
+            for table, key in weight.slots:
+                table[key] = seen[weight.name]
+        args, kwargs = arguments.with_tensors([seen[item.name] for item in arguments.inputs])
+        loss = _checked_loss(model(*args, **kwargs))
+        if changed := [name for name in wrt if leaves[name]._version]:
+            raise ValueError(f"the model changes {changed} in its forward pass, and they are also to be trained")
+        results = torch.autograd.grad(loss, [leaves[name] for name in wrt], allow_unused=True)
+        found = {name: result for name, result in zip(wrt, results, strict=True) if result is not None}
+        differentiated.extend(found)
+        return [loss, *found.values(), *(_after_pass(weight) for weight in carried)]
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    with torch.inference_mode(False), torch.enable_grad():
+        fakes = [_fake(mode, item.example, item.dynamic) for item in arguments.inputs]
+        fakes += [_fake(mode, weight.tensor, {}) for weight in weights]
+        for name, fake in zip(names, fakes, strict=True):
+            fake.requires_grad_(name in wrt)
+        with undisturbed(model), _compiling_state_context(), mode:  # type: ignore[no-untyped-call]
+            module = make_fx(substituted()(both_passes), decompositions())(*fakes)
+    for item, fake in zip(arguments.inputs, fakes, strict=False):
+        _check_still_dynamic(item, fake)
+    _check_no_weight_is_constant(module, weights)
+    return Trace(module, differentiated, [weight.name for weight in carried])
+
+
+def _fake(mode: FakeTensorMode, example: Tensor, dynamic: dict[int, Any]) -> Tensor:
+    # PyTorch treats sizes 0 and 1 as special cases. A fake has no content, so it can be larger than its example.
+    shape = [max(size, 2) if axis in dynamic else size for axis, size in enumerate(example.shape)]
+    kinds = [DimDynamic.DYNAMIC if axis in dynamic else DimDynamic.STATIC for axis in range(len(shape))]
+    context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
+    return mode.from_tensor(torch.empty(shape, dtype=example.dtype, device="cpu"), symbolic_context=context)
+
+
+def _checked_loss(result: Any) -> Tensor:
+    if not isinstance(result, Tensor):
+        raise TypeError(f"the model's result: expected a scalar loss, got {type(result).__name__}")
+    if any(size != 1 for size in result.shape) or not result.is_floating_point():
+        raise ValueError(
+            f"the model's result: expected a scalar floating loss, got {result.dtype} of shape {list(result.shape)}"
+        )
+    if not result.requires_grad:
+        raise ValueError("the loss does not depend on anything whose gradient is wanted")
+    return result.reshape(())
+
+
+def _after_pass(weight: Weight) -> Tensor:
+    table, key = weight.slots[0]
+    result: Tensor = table[key]
+    if result is None or result.shape != weight.tensor.shape or result.dtype != weight.tensor.dtype:
+        raise ValueError(f"the model changes the shape or type of {weight.name!r} in its forward pass")
+    return result.detach()
+
+
+def _check_still_dynamic(item: Input, fake: Tensor) -> None:
+    for axis, given in item.dynamic.items():
+        if is_concrete_int(fake.shape[axis]) and given != Dim.AUTO:
+            raise ValueError(
+                f"axis {axis} of {item.name!r} is to be dynamic, but the model needs it to be {int(fake.shape[axis])}; "
+                "use `x.shape[0]` for `len(x)`, and mark the axis in every input that has it"
+            )
+
+
+def _check_no_weight_is_constant(module: torch.fx.GraphModule, weights: Sequence[Weight]) -> None:
+    constants = {id(getattr(module, str(node.target))) for node in module.graph.find_nodes(op="get_attr")}
+    if hidden := [weight.name for weight in weights if id(weight.tensor) in constants]:
+        raise ValueError(
+            f"the model reads {hidden} through a reference of its own, such as a plain list, which tracing cannot "
+            "follow; read them from their modules"
+        )

@@ -1,0 +1,1 @@
+from tests.export.conftest import seeded  # noqa: F401
