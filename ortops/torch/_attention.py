@@ -40,7 +40,7 @@ def wanted_outputs(query: Tensor, *others: Tensor | None) -> int:
     return outputs_for_backward(query.dtype) if trains and not _arguments.is_exporting() else 0b1
 
 
-def _gradients(grad: Tensor, a: Arguments, outputs: Sequence[Tensor], needed: Sequence[str]) -> Mapping[str, Tensor]:
+def gradients(grad: Tensor, a: Arguments, outputs: Sequence[Tensor], needed: Sequence[str]) -> Mapping[str, Tensor]:
     wanted = outputs_for_backward(grad.dtype)
     if a["wanted"] & wanted != wanted:
         with torch.no_grad():
@@ -51,7 +51,7 @@ def _gradients(grad: Tensor, a: Arguments, outputs: Sequence[Tensor], needed: Se
 
 FORWARD = Operator(ATTENTION, _outputs, _plain.attention)
 BACKWARD = Gradient(ATTENTION_GRAD, float32=("bias", "sinks"))
-FORWARD.differentiate(_gradients, saves_outputs=True)
+FORWARD.differentiate(gradients, saves_outputs=True)
 
 
 def attention(

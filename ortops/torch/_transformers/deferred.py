@@ -80,7 +80,7 @@ class DeferredMask(Tensor):
     def make(
         rules: Rules, build: Callable[[], Tensor], shape: Sequence[Any], dtype: torch.dtype, device: torch.device
     ) -> DeferredMask:
-        # A compiled layer checks the real shape and type of its inputs. An exporter must not see the placeholder at all.
+        # A compiled layer checks the real shape and type of its inputs. An exporter must see no use of the placeholder.
         stand_in = _PLACEHOLDER if is_tracing() else _PLACEHOLDER.to(device, dtype).expand(*shape)
         mask = Tensor._make_subclass(DeferredMask, stand_in)
         mask.rules, mask.built, mask._build = rules, None, build

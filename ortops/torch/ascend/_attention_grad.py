@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ortops.torch import _arguments
-from ortops.torch._attention import BACKWARD, FORWARD, outputs_for_backward
+from ortops.torch._attention import BACKWARD, gradients
 from ortops.torch.ascend import _calls
 from ortops.torch.ascend._layouts import Layout
 from ortops.torch.ascend._packing import Lengths
@@ -187,14 +187,7 @@ def _read_saved(
 
 
 def _backward(call: Mapping[str, Any], needed: list[str]) -> Mapping[str, Tensor]:
-    if "output" not in call:
-        forward = {name: argument for name, argument in call.items() if name != "grad"}
-        dtype = call["grad"].dtype
-        results = FORWARD(**forward, wanted=outputs_for_backward(dtype))
-        call = {
-            **call,
-            "output": results[0 if dtype == torch.float32 else 3],
-            "row_max": results[1],
-            "row_sum": results[2],
-        }
-    return BACKWARD.rule(call["grad"], call, (), needed)
+    if "output" in call:
+        return BACKWARD.rule(call["grad"], call, (), needed)
+    forward = {name: argument for name, argument in call.items() if name != "grad"}
+    return gradients(call["grad"], {**forward, "wanted": 0}, (), needed)

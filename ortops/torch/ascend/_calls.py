@@ -13,7 +13,7 @@ from ortops.torch.ascend._layouts import Layout
 from ortops.torch.ascend._packing import Packing
 from ortops.torch.ascend._scores import Encoding, Visibility, band_arguments, dense_arguments
 
-# In a packed call, the axis along which each tensor holds the tokens, and whether those are the queries (0) or keys (1).
+# In a packed call, each tensor's axis of tokens, and whether those are the queries (0) or the keys (1).
 _TOKENS = {
     "query": (1, 0),
     "key": (1, 1),
@@ -54,7 +54,7 @@ def plan(
         return [{**tensors, **shared, **scores}]
 
     if not _arguments.is_tracing() and visibility.prefix is None and not query.is_meta:
-        visibility.fold_mask_into_band()
+        visibility.fold_mask_into_band(*packing.longest())
     is_square = packing.sizes is not None and all(queries == keys for queries, keys in packing.sizes)
     bottom_right = visibility.bottom_right and not is_square
     obstacle = _why_not_packed(visibility, encoding, bottom_right)
@@ -139,8 +139,7 @@ def _check_packed(operator: str, packing: Packing, hidden: Tensor | None, bias: 
         )
     if hidden is None or packing.sizes is None:
         return
-    longest = [max(pair[side] for pair in packing.sizes[: packing.count]) for side in (0, 1)]
-    sizes = _arguments.sizes_of(hidden)
+    sizes, longest = _arguments.sizes_of(hidden), packing.longest()
     if len(sizes) != 2 or sizes[0] < longest[0] or sizes[1] < longest[1]:
         raise ValueError(
             f"{operator}: atten_mask: expected the shape of the longest sequences, {longest}, or larger with "

@@ -59,6 +59,11 @@ class Packing:
         if query_sizes is not None and key_sizes is not None:
             self.sizes = list(zip([*query_sizes, 0], [*key_sizes[:-1], 0, key_sizes[-1]], strict=True))
 
+    def longest(self) -> list[int]:
+        """The most queries, and the most keys, of any sequence that takes part."""
+        assert self.sizes is not None
+        return [max(pair[side] for pair in self.sizes[: self.count]) for side in (0, 1)]
+
     def scores_per_head(self) -> Any:
         if self.sizes is not None:
             return sum(queries * keys for queries, keys in self.sizes)

@@ -50,18 +50,18 @@ class Visibility:
             self.band = (_side(left), _side(right))
         self.prefix = _read_prefix(operator, prefix) if mode in _PREFIX_MODES else None
 
-    def fold_mask_into_band(self) -> None:
-        """Drop a [Sq, Skv] mask that says no more than a band does, as a causal one. This reads its values."""
-        if self.hidden is None or self.hidden.numel() == 0:
+    def fold_mask_into_band(self, queries: int, keys: int) -> None:
+        """Drop a mask whose top left corner is a plain band, as a causal one is. This reads its values."""
+        if self.hidden is None or queries == 0 or keys == 0:
             return
-        visible = self.hidden == 0
+        visible = self.hidden[:queries, :keys] == 0
         band = (int(visible[:, 0].sum()) - 1, int(visible[0].sum()) - 1)
         if torch.equal(visible, torch.ones_like(visible).triu(-band[0]).tril(band[1])):
             self.hidden, self.band = None, (min(self.band[0], band[0]), min(self.band[1], band[1]))
 
 
 class Encoding:
-    """The positional encoding `pse`: a `bias` to add, times `factor`, or `slopes` for a bias that grows with distance."""
+    """The positional encoding `pse`: a `bias` to add, times `factor`, or `slopes` for one that grows with distance."""
 
     def __init__(
         self, operator: str, pse: Tensor | None, pse_type: int, scale: float, starts: tuple[Lengths, Lengths]
@@ -108,7 +108,8 @@ def dense_arguments(
         return torch.arange(keys, device=query.device)
 
     def row(shift: Any) -> Tensor:
-        return torch.arange(queries, device=query.device)[:, None] + shift
+        positions: Tensor = torch.arange(queries, device=query.device)[:, None] + shift
+        return positions
 
     gap, (left, right) = keys - queries, visibility.band
     arguments: dict[str, Any] = band_arguments(visibility.band, bottom_right=visibility.bottom_right)
