@@ -86,18 +86,22 @@ def is_usable(stop: Stop, sizes: Mapping[str, Dim], is_shared: bool = False) -> 
     return all(views.is_whole(stop.view, role, size) for role, size in sizes.items() if role not in free)
 
 
+def _is_direct(view: View) -> bool:
+    """Whether a tensor already has four axes and one for each role."""
+    return len(view) == 4 and sum(map(bool, view)) == sum(map(len, view)) == len(views.roles_of(view))
+
+
 def merit(stop: Stop) -> tuple[int, ...]:
     """The kernel is fast when the width is last. After that, fewer copies are better, and then fewer new nodes."""
     roles = [part.role for part in views.in_memory(stop.view)]
-    is_direct = len(stop.view) == 4 and all(len(parts) <= 1 for parts in stop.view)
-    return WIDTH not in roles[:-1], len(stop.passed), is_direct, -len(stop.trail)
+    return WIDTH not in roles[:-1], len(stop.passed), _is_direct(stop.view), -len(stop.trail)
 
 
 def axes(stop: Stop, roles: Sequence[str]) -> list[tuple[str, Dim]]:
     """The roles and sizes of a usable tensor as rank 4, in the order of its memory."""
     parts = views.in_memory(stop.view)
     absent = [role for role in roles if all(part.role != role for part in parts)]
-    if len(stop.view) == len(roles) and all(len(axis) <= 1 for axis in stop.view) and len(parts) + len(absent) == 4:
+    if _is_direct(stop.view):
         spare = iter(absent)
         layout = [(axis[0].role, axis[0].size) if axis else (next(spare), 1) for axis in stop.view]
         if layout[-1][0] == WIDTH or WIDTH in absent:

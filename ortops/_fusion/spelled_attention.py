@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -110,7 +111,7 @@ def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[i
         sizes = {BATCH: quotient(total, heads) or 0, HEAD: heads, QUERY: shape[-2], KEY: shape[-1]}
         view = views.regroup(views.named(sizes, sizes.values()), shape)
         if view is None:
-            raise NearMissError("its scores are empty")
+            raise NearMissError("its scores cannot be parted into batch and heads")
         found = Found(sizes, [], [], [], [], inner=list(path))
         _read_product(facts, found, *read_scores(facts, reader, found, softmax, path, view))
         return _Match(found, _read_values(facts, reader, found, softmax.outputs[0], view))
@@ -123,7 +124,9 @@ def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[i
     seen = [p.stride for stop in stops for axis in stop.view for p in axis if p.role == BATCH]
     for heads in dict.fromkeys((*seen, *(product(shape[axis:-2]) for axis in range(len(shape) - 2)))):
         if heads != 1 and quotient(total, heads):
-            matches.append(match(heads))
+            # A split that suits one operand need not suit the scores.
+            with contextlib.suppress(NearMissError):
+                matches.append(match(heads))
     return max(
         matches, key=lambda m: sum(-len(m.found.query) - 9 if s is None else len(s.passed) for s in m.found.best())
     )

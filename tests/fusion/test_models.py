@@ -29,7 +29,7 @@ QUICK = {
     ("textbook", "eager", "script"),
     ("einsum", "eager", "script"),
 }
-NO_SDPA = {"mpnet", "gemma2", "einsum", "textbook"}
+ONE_IMPLEMENTATION = {"mpnet", "gemma2", "einsum", "textbook", "transformer_encoder"}
 UNEXPORTABLE = {
     ("eager", "script"): {"llama_unmasked", "whisper"},
     ("sdpa", "script"): {"llama_unmasked", "whisper"},
@@ -42,7 +42,7 @@ POSITION_BIAS = {"mpnet", "t5", "swin"}
 
 def _variants():
     for name in architectures.RECIPES:
-        for implementation in ("eager",) if name in NO_SDPA else ("eager", "sdpa"):
+        for implementation in ("eager",) if name in ONE_IMPLEMENTATION else ("eager", "sdpa"):
             for exporter in ("script", "dynamo"):
                 case = (name, implementation, exporter)
                 if name not in UNEXPORTABLE.get((implementation, exporter), ()):
@@ -60,6 +60,9 @@ def test_architectures(name, implementation, exporter, tmp_path):
     assert "dense mask" not in absorbed
     assert "dense bias" not in absorbed or name in POSITION_BIAS
     sizes = [(3, 7, 5)] if exporter == "script" and name in FIXED_BY_SCRIPT else OTHER_SIZES
+    if name == "transformer_encoder":
+        # A fourth row would be all padding. This file gives NaN there, and the zeros in its place pass through layers.
+        sizes = [(min(batch, 3), *lengths) for batch, *lengths in sizes]
     assert_same_results(model, result.model, [architecture.feeds(*each) for each in sizes])
 
 
