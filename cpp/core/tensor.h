@@ -94,6 +94,9 @@ struct Tensor {
   [[nodiscard]] int64_t offset_of(int64_t index) const;
   // Whether this is one +0, or one True: what a node lists for a bias or a mask that it does not have.
   [[nodiscard]] bool is_neutral() const;
+  [[nodiscard]] bool is_one_float32(float value) const {
+    return dtype == DType::kFloat32 && data != nullptr && size() == 1 && *static_cast<const float*>(data) == value;
+  }
   void fill_with_zeros() const;  // for an output, which has no gaps
 };
 

@@ -21,7 +21,7 @@ class FlatInput {
   // The elements from `first` on: in place if they lie there as float32, else converted into `buffer`.
   const float* read(int64_t first, int64_t count, float* buffer) const;
   void copy(int64_t first, int64_t count, float* to) const;
-  // Asks for the memory of a later `read`.
+  // Asks for the memory of a later `read`, so that it arrives during the arithmetic in between.
   void prefetch(int64_t first, int64_t count) const;
 
  private:

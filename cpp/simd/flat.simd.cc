@@ -95,7 +95,9 @@ void FlatInput::copy(int64_t first, int64_t count, float* to) const {
 }
 
 void FlatInput::prefetch(int64_t first, int64_t count) const {
-  if (!present() || first >= size_ || merged_.strides.back() != 1) return;
+  // A smaller tensor is likely to be in a cache already.
+  constexpr int64_t kFewestElements = int64_t{1} << 20;
+  if (size_ < kFewestElements || first >= size_ || merged_.strides.back() != 1) return;
   const int64_t run = merged_.shape.back();
   ORTOPS_ISA::prefetch(run_at(first).data, std::min(count, run - first % run) * size_of(merged_.dtype));
 }

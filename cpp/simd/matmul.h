@@ -34,9 +34,9 @@ constexpr int64_t register_tiles(int64_t rows, int64_t columns) {
 }
 
 // C[rows, columns] = A[rows, depth] B[columns, depth]^T, for up to kMostDotRows rows: too few to pay for transposing B.
-// `depth` is a whole number of vectors, and C's rows are filled up to one. The lookahead steps once per kDotsAtOnce.
+// `depth` is a whole number of vectors, and C's rows are filled up to one. The lookahead steps once per kDotsPerStep.
 inline constexpr int64_t kMostDotRows = 4;
-inline constexpr int64_t kDotsAtOnce = 2;
+inline constexpr int64_t kDotsPerStep = 4;
 void multiply_by_rows(const Product& product);
 
 }  // namespace ortops::ORTOPS_ISA

@@ -81,25 +81,25 @@ void multiply_panel(const Product& p, int64_t column) {
 
 template <int kRows>
 HWY_NOINLINE void multiply_dots(const Product& product) {
+  constexpr int kAtOnce = kRows * kDotsPerStep <= kRegisters / 2 ? kDotsPerStep : kDotsPerStep / 2;
   const Product p = product;
   for (int64_t first = 0; first < p.columns; first += kLanes) {
     HWY_ALIGN float dots[kRows][kLanes * kLanes];
-    for (int64_t column = 0; column < kLanes; column += kDotsAtOnce) {
-      if (p.lookahead != nullptr) p.lookahead->step();
-      const float* b[kDotsAtOnce];
-      Vec sums[kDotsAtOnce * kRows];
+    for (int64_t column = 0; column < kLanes; column += kAtOnce) {
+      if (p.lookahead != nullptr && column % kDotsPerStep == 0) p.lookahead->step();
+      const float* b[kAtOnce];
+      Vec sums[kAtOnce * kRows];
       // Past the end, the last row is read again.
-      for (int i = 0; i < kDotsAtOnce; ++i) b[i] = p.b + std::min(first + column + i, p.columns - 1) * p.b_stride;
+      for (int i = 0; i < kAtOnce; ++i) b[i] = p.b + std::min(first + column + i, p.columns - 1) * p.b_stride;
       for (Vec& sum : sums) sum = zeros();
       for (int64_t d = 0; d < p.depth; d += kLanes) {
-        HWY_UNROLL(8)
-        for (int i = 0; i < kDotsAtOnce * kRows; ++i) {
-          sums[i] = hn::MulAdd(load(p.a + i / kDotsAtOnce * p.a_row_stride + d), load(b[i % kDotsAtOnce] + d), sums[i]);
+        HWY_UNROLL(16)
+        for (int i = 0; i < kAtOnce * kRows; ++i) {
+          sums[i] = hn::MulAdd(load(p.a + i / kAtOnce * p.a_row_stride + d), load(b[i % kAtOnce] + d), sums[i]);
         }
       }
-      HWY_UNROLL(8)
-      for (int i = 0; i < kDotsAtOnce * kRows; ++i)
-        store(sums[i], dots[i / kDotsAtOnce] + (column + i % kDotsAtOnce) * kLanes);
+      HWY_UNROLL(16)
+      for (int i = 0; i < kAtOnce * kRows; ++i) store(sums[i], dots[i / kAtOnce] + (column + i % kAtOnce) * kLanes);
     }
     for (int r = 0; r < kRows; ++r) store(reduce_each<Plus>(dots[r]), p.c + r * p.c_stride + first);
   }

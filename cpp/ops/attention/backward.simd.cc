@@ -109,11 +109,19 @@ class BandWorker {
           gradient_.load_tile(unit, tile);
           keys = read_key_rows(unit, tile, in_.key, true, keys_.get());
         }
+        if (slot + 1 == blocks.size() && tile + plan_.bands < tiles.end) look_ahead(unit, tile + plan_.bands);
         if (!gradient_.compute(unit, chunk_[slot], view)) continue;
         add_tile(chunk_[slot], view, keys, tile_sums + tile * plan_.tile_floats,
                  block_sums + slot * plan_.block_floats);
       }
     }
+  }
+
+  void look_ahead(const Unit& unit, int64_t tile) {
+    Lookahead& lookahead = gradient_.lookahead();
+    lookahead.restart(2 * register_tiles(unit.most_rows(), kTile));
+    for (const Tensor* tensor : {&in_.key, &in_.value})
+      lookahead.add(unit.key_rows(*tensor, tile), unit.keys_in(tile), tensor->shape[3]);
   }
 
   void add_tile(const BlockRows& rows, const TileView& view, Rows keys, float* tile_sums, float* query_sums) {

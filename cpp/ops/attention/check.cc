@@ -1,6 +1,7 @@
 // The shape rules of Attention and AttentionGrad.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "ops/attention/args.h"
 #include "ops/registry.h"
@@ -140,6 +141,7 @@ AttentionInputs read_inputs(const Call& call) {
   in.slopes = call.broadcast("alibi_slopes", {in.query.shape[0], in.heads()}, "[B, H]");
   if (call.input("alibi_slopes").is_neutral()) in.slopes = {};
   in.sinks = call.broadcast("sinks", {in.heads()}, "[H]");
+  if (call.input("sinks").is_one_float32(-std::numeric_limits<float>::infinity())) in.sinks = {};
 
   const auto width = static_cast<double>(std::max<int64_t>(in.width(), 1));
   in.scale = call.flag("default_scale") ? static_cast<float>(1 / std::sqrt(width)) : call.real("scale");

@@ -43,7 +43,7 @@ struct State {
   static int64_t floats(int64_t padded_rows, int64_t value_stride) { return padded_rows * (2 + kLanes + value_stride); }
 
   void reset(int64_t rows) const {
-    std::fill(references, sums, -kInfinity);
+    for (float* at = references; at < sums; at += kLanes) store(splat(-kInfinity), at);
     std::fill(sums, output + rows * stride, 0.0F);
   }
 
@@ -220,7 +220,7 @@ class Accumulator {
     const Block& block = blocks_[slot];
     Lookahead& lookahead = scorer_.lookahead();
     lookahead.restart(unit.most_rows() <= kMostDotRows
-                          ? kTile / kDotsAtOnce
+                          ? kTile / kDotsPerStep
                           : register_tiles(block.rows(), kTile) + register_tiles(block.rows(), plan_.value_stride));
     if (tile + 1 < tiles_.end) {
       const Range share{unit.keys_in(tile + 1) * turn / turns, unit.keys_in(tile + 1) * (turn + 1) / turns};
@@ -278,6 +278,8 @@ class Accumulator {
   HWY_NOINLINE void weigh(const State& state, int64_t rows, Range span, const uint64_t* kept) {
     if (span.size() == kTile) {
       exponentiate<kDropout, 4>(state, rows, {0, kTile}, kept, scores_.get());
+    } else if (span.size() % (2 * kLanes) == 0) {
+      exponentiate<kDropout, 2>(state, rows, span, kept, scores_.get());
     } else {
       exponentiate<kDropout, 1>(state, rows, span, kept, scores_.get());
     }
@@ -308,7 +310,7 @@ class Finisher {
     HWY_ALIGN float bases[kTile];
     HWY_ALIGN float totals[kTile];
     HWY_ALIGN float factors[kTile];
-    std::fill_n(sinks, kTile, -kInfinity);
+    for (int64_t r = 0; r < block.rows(); r += kLanes) store(splat(-kInfinity), sinks + r);
     for (int64_t head = 0; head < block.heads && in_.sinks.present(); ++head) {
       const float sink = read_one(in_.sinks, in_.sinks.offset_of(block.first_head + head));
       std::fill_n(sinks + head * block.queries, block.queries, sink);

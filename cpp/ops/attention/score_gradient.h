@@ -33,6 +33,7 @@ class ScoreGradient {
   // Takes `gradient` from the final scores, where the bias is added, back to the products q . k.
   void undo_softcap(int64_t rows, Range span);
 
+  Lookahead& lookahead() { return scorer_.lookahead(); }
   [[nodiscard]] const float* weights() const { return weights_.get(); }  // P after dropout
   [[nodiscard]] const float* gradient() const { return gradient_.get(); }
 

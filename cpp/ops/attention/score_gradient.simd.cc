@@ -70,7 +70,8 @@ bool ScoreGradient::compute(const Unit& unit, const BlockRows& rows, const TileV
             .rows = rows.block.rows(),
             .columns = view.span.size(),
             .depth = in_.value_width(),
-            .accumulate = false});
+            .accumulate = false,
+            .lookahead = &lookahead()});
   if (in_.dropout.active()) {
     combine<true>(rows, view.span, scorer_.dropout_words(unit, rows.block, view.tile));
   } else {

@@ -92,10 +92,8 @@ DeformableInputs read_inputs(const Call& call) {
 
 Tensor read_adjustment(const Call& call, std::string_view name, const DeformableInputs& in, float neutral) {
   call.expect_type(name, {DType::kFloat32, in.value.dtype, DType::kAbsent});
-  const Tensor& given = call.input(name);
   Tensor view = call.broadcast(name, in.locations.shape, "[B, Q, H, N, 2]");
-  const bool is_one_float = given.dtype == DType::kFloat32 && given.size() == 1 && given.data != nullptr;
-  if (is_one_float && *static_cast<const float*>(given.data) == neutral) return {};
+  if (call.input(name).is_one_float32(neutral)) return {};
   return view;
 }
 

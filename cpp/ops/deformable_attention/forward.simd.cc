@@ -13,9 +13,10 @@ ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 namespace {
 
-constexpr int kMostVectors = kRegisters * 3 / 8;
+constexpr int kMostVectors = kRegisters / 4;
 constexpr int64_t kWaveBytes = int64_t{4} << 20;
 constexpr int64_t kPointsPerTask = 4096;
+constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kPackedBytesPerTask = int64_t{128} << 10;
 
 struct Gather {
@@ -122,11 +123,15 @@ void deformable_attention(const DeformableArgs& args, Threads& threads) {
   const ValuePacking packing(in);
   const int64_t head_bytes = packing.bytes_per_head();
   const int64_t all_heads = in.batch() * in.heads();
-  const int64_t wave = head_bytes == 0 ? all_heads : std::clamp<int64_t>(kWaveBytes / head_bytes, 1, all_heads);
+  const int64_t enough_tasks = kTasksPerThread * threads.limit();
+  const int64_t even_share = ceil_div(all_heads * in.queries(), enough_tasks);
+  const int64_t task_queries =
+      round_up(std::min(ceil_div(kPointsPerTask, in.points()), even_share), Sampler::queries_at_once(in));
+  const int64_t runs = ceil_div(in.queries(), task_queries);
+  const int64_t fitting = head_bytes == 0 ? all_heads : kWaveBytes / head_bytes;
+  const int64_t wave = std::min(all_heads, std::max(fitting, ceil_div(enough_tasks, runs)));
   const Buffer<std::byte> copies(wave, head_bytes);
   const int64_t strips = ceil_div(head_bytes, kPackedBytesPerTask);
-  const int64_t task_queries = round_up(ceil_div(kPointsPerTask, in.points()), Sampler::queries_at_once(in));
-  const int64_t runs = ceil_div(in.queries(), task_queries);
   const double head_cycles =
       static_cast<double>(in.queries() * in.points()) * static_cast<double>(8 + in.channels() / 2);
 

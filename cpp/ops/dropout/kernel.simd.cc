@@ -16,6 +16,7 @@ void dropout(const DropoutArgs& args, Threads& threads) {
   if (!output.present()) return;
   for_each_piece(threads, args.input.size(), 12, [&](int64_t, int64_t first, int64_t count) {
     HWY_ALIGN float piece[kPiece];
+    input.prefetch(first + count, count);
     apply_dropout(args.dropout, first, count, input.read(first, count, piece), piece, args.mask);
     output.write(first, count, piece);
   });

@@ -71,6 +71,7 @@ void for_each_softmax(const SoftmaxDropoutArgs& args, Threads& threads, const Fi
   const FlatInput scores(args.scores);
   const FlatInput bias(args.bias);
   const FlatInput mask(args.mask);
+  const FlatInput incoming(args.grad);
   const Pieces pieces(args);
   const int64_t per_task = ceil_div(kTaskElements, pieces.capacity());
   threads.run(
@@ -98,6 +99,10 @@ void for_each_softmax(const SoftmaxDropoutArgs& args, Threads& threads, const Fi
           for (int64_t index = task * per_task; index < std::min((task + 1) * per_task, pieces.count()); ++index) {
             const Piece piece = pieces.at(index);
             piece.for_each_run(read_logits);
+            if (piece.inner == piece.stride && piece.size() <= 2 * kPiece) {
+              for (const FlatInput* input : {&scores, &bias, &incoming})
+                input->prefetch(piece.first + piece.size(), piece.size());
+            }
             softmax(logits.get(), spare.get(), piece.outer, piece.length, piece.inner, HiddenLines::kZeros);
             finish(piece, logits.get(), spare.get());
           }
