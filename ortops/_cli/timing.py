@@ -39,10 +39,10 @@ def _measure(
     runs = runs or min(max(int(_SECONDS / warm), _FEWEST_RUNS), _MOST_RUNS)
     for _ in range(runs):
         yield {"seconds": timed(), "runs": runs}
-    yield {"peak_bytes": _peak_bytes()}
+    yield {"peak_bytes": peak_bytes()}
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     # On Linux `ru_maxrss` starts at the parent's peak.
     status = Path("/proc/self/status")
     if status.exists() and (match := re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes())):

@@ -30,8 +30,14 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _UNKNOWN_CODE = -1
 _CPU = torch.device("cpu")
 
+
+def use_pytorch_threads() -> None:
+    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    _native.use_parallel_for(ctypes.cast(parallel_for, ctypes.c_void_p).value or 0)
+
+
+use_pytorch_threads()
 _native.instruction_set()  # an unknown ORTOPS_ISA should fail at import
-_native.use_parallel_for(ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0)
 
 
 def run(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any]) -> list[Tensor]:

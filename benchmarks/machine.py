@@ -1,0 +1,36 @@
+"""What the benchmarks ran on."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.timing import THREADS
+from ortops import _native
+
+
+def describe() -> dict[str, Any]:
+    """The processor, its measured peaks, and the versions of every engine."""
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "peaks")
+        flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
+        subprocess.run(
+            [os.environ.get("CXX", "c++"), *flags, Path(__file__).with_name("peaks.cc"), "-o", program], check=True
+        )
+        gflops, gigabytes = map(float, subprocess.check_output([program, str(THREADS)], text=True).split())
+    fields = dict(re.findall(r"^(model name|cpu family)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
+    return {
+        "processor": fields.get("model name", platform.machine()) + family,
+        "instruction_set": _native.instruction_set(),
+        "threads": THREADS,
+        "gflops": gflops,
+        "gigabytes_per_second": gigabytes,
+        "versions": {name: importlib.metadata.version(name) for name in ("ortops", "onnxruntime", "torch", "openvino")},
+    }

@@ -1,0 +1,56 @@
+"""Writes results between the markers `<!-- name -->` and `<!-- /name -->` of the docs, and draws the chart."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import tables
+
+
+def write(results: Mapping[str, Any], sections: Sequence[str], root: Path) -> None:
+    rows = {name: list(results[name].values()) for name in sections}
+    blocks = {name: tables.section(name, rows[name], results["machine"]) for name in sections}
+    blocks["machine"] = tables.machine(results["machine"])
+    blocks["headline"] = tables.table(
+        ("Fused model", "Over the stock file", "Over the fastest other engine"),
+        ([row["name"], tables.times(tables.over_stock(row)), _peer_text(row)] for row in rows["models"]),
+    )
+    for page in (root / "README.md", root / "docs" / "benchmarks.md"):
+        marked = r"(<!-- (\w+) -->\n).*?(<!-- /\2 -->)"
+        page.write_text(re.sub(marked, lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}", page.read_text(), flags=re.DOTALL))
+    _chart(rows["models"], rows["operators"], root / "docs" / "benchmarks.png")
+
+
+def _peer_text(row: tables.Row) -> str:
+    peer, ratio = tables.fastest_peer(row)
+    return f"{tables.times(ratio)} ({peer})"
+
+
+def _chart(models: Sequence[tables.Row], operators: Sequence[tables.Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [*models, *operators]
+    ratios = [tables.fastest_peer(row)[1] for row in rows]
+    kinds = ["Whole model"] * len(models) + [
+        "Training" if "training" in row["name"] else "Inference" for row in operators
+    ]
+    figure = Figure(figsize=(10, 0.26 * len(rows) + 1), layout="constrained")
+    axes = figure.subplots()
+    for kind, colour in (("Whole model", "#009e73"), ("Inference", "#0072b2"), ("Training", "#e69f00")):
+        places = [place for place, own in enumerate(kinds) if own == kind]
+        bars = axes.barh(places, [ratios[place] - 1 for place in places], left=1, color=colour, label=kind)
+        axes.bar_label(bars, [_peer_text(rows[place]) for place in places], padding=3, fontsize=8)
+    axes.set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=8)
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.set_xscale("log")
+    axes.set_xticks([1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in (1, 2, 5, 10, 20, 50)])
+    axes.minorticks_off()
+    axes.set_xlim(1 if min(ratios) >= 1 else min(ratios) / 3, max(ratios) * 3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_title("How many times faster ortops is than the fastest peer")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,68 @@
+"""How our time changes with the number of threads, and our time and memory with the size of the job."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import ortops.torch
+from benchmarks import attention, deformable_attention, row_operators
+from benchmarks.contest import Case, inference
+from benchmarks.engines import Runner
+from benchmarks.processes import Remote
+from benchmarks.timing import THREADS, one_turn, take_turns
+
+THREAD_CASES = [*(attention.CASES[index] for index in (0, 1, 2, 3, 4, 7, 8)), *deformable_attention.CASES[0::4]]
+
+
+def measure_threads(case: Case) -> dict[str, Any]:
+    contest = case.build()
+    turns = {str(threads): functools.partial(one_turn, contest.ours(threads)) for threads in (THREADS, 1)}
+    return {"name": case.name, "seconds": take_turns(turns)}
+
+
+def _window(factor: int) -> Runner:
+    inputs = {name: torch.randn(1, 12, 4096 * factor, 64) for name in ("query", "key", "value")}
+    return inference(functools.partial(ortops.torch.attention, window=(64, 64)), inputs)
+
+
+def _dense_training(factor: int) -> Runner:
+    return attention.Job(1, 1, 16384 * factor // 10, 64, trains=True, dropout=0.1).contest().ours(THREADS)
+
+
+def _deformable(factor: int) -> Runner:
+    return deformable_attention.Job(deformable_attention.ENCODER, 1, 17821 * factor, 32, 8, 4).contest().ours(THREADS)
+
+
+def _softmax(factor: int) -> Runner:
+    return row_operators.softmax((8 * factor, 12, 384, 384)).ours(THREADS)
+
+
+def _dropout(factor: int) -> Runner:
+    return row_operators.dropout(2**24 * factor, 0.1).ours(THREADS)
+
+
+def _kl_div_logits(factor: int) -> Runner:
+    return row_operators.kl_div_logits_training((192 * factor, 50000)).ours(THREADS)
+
+
+# Name: the job at a multiple of its size, and the power of the size that its arithmetic grows by.
+GROWTH: dict[str, tuple[Callable[[int], Runner], int]] = {
+    "Window of 64 keys each side, 12 heads: 4096 to 40960 tokens": (_window, 1),
+    "Dense training with dropout, one head of 64: 1638 to 16384 tokens": (_dense_training, 2),
+    "Deformable: 17821 to 178210 queries": (_deformable, 1),
+    "Scale, add, softmax: 8 to 80 of [12, 384, 384]": (_softmax, 1),
+    "Dropout: 1 to 10 times 2^24 elements": (_dropout, 1),
+    "kl_div_logits training: 192 to 1920 rows of 50000": (_kl_div_logits, 1),
+}
+
+
+def measure_growth(name: str) -> dict[str, Any]:
+    make, power = GROWTH[name]
+    with Remote(functools.partial(make, 1)) as small, Remote(functools.partial(make, 10)) as large:
+        rises = [small.rise_in_bytes(), large.rise_in_bytes()]
+        seconds = take_turns({"small": small.turn, "large": large.turn})
+    return {"name": name, "power": power, "seconds": list(seconds.values()), "rise_bytes": rises}

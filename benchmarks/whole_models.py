@@ -1,0 +1,164 @@
+"""Whole models: exported by plain `torch.onnx.export`, then fused, beside every other way to run them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+import ortops
+from benchmarks import engines
+from benchmarks.processes import Remote
+from benchmarks.timing import THREADS, take_turns
+from ortops._operators.bodies import our_nodes
+
+STOCK = "stock file"
+# Name: what it runs on, and its targets over the stock file and over the fastest peer.
+TARGETS = {
+    "deformable_detr": ("800 x 1066", 1.4, 1.3),
+    "mask2former": ("512 x 512", 1.2, 1.0),
+    "minilm": ("16 padded sentences", 1.6, 1.2),
+    "modernbert": ("4096 tokens", 3, 1.5),
+    "smollm2": ("2048-token prompt", 2, 1.4),
+    "dinov2_small": ("518 x 518", 1.3, 1.0),
+}
+_LONG_DOCUMENT = 8192
+_COPIES = {
+    "Transpose",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Expand",
+    "Tile",
+    "Cast",
+    "Split",
+    "Slice",
+    "Gather",
+}
+_MASK_ARITHMETIC = {
+    "Where",
+    "And",
+    "Or",
+    "Not",
+    "Equal",
+    "Less",
+    "LessOrEqual",
+    "Greater",
+    "GreaterOrEqual",
+    "GatherND",
+    "Range",
+}
+
+
+def _example(name: str, tokens: int = 4096) -> Any:
+    import dataclasses
+
+    from benchmarks import models
+
+    example = models.build(name)
+    return dataclasses.replace(example, inputs=models.padded_tokens([tokens])) if name == "modernbert" else example
+
+
+def _exported(name: str, cache: Path) -> Path:
+    """A folder with the stock exports and their inputs. They are slow to make, and do not depend on ortops."""
+    folder = cache / "-".join([name, *(importlib.metadata.version(package) for package in ("torch", "transformers"))])
+    if not (folder / "inputs.npz").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        example = _example(name)
+        with contextlib.redirect_stdout(sys.stderr):
+            example.export(folder / "stock.onnx")
+            example.export(folder / "opset23.onnx", "opset23")
+        np.savez(folder / "inputs.npz", **example.feeds)
+    ortops.fuse(folder / "stock.onnx", folder / "fused.onnx")
+    return folder
+
+
+def _pytorch(name: str) -> engines.Runner:
+    import torch
+
+    torch.set_num_threads(THREADS)
+    example = _example(name)
+    return functools.partial(torch.inference_mode()(example.module), *example.inputs.values())
+
+
+def profile(model: Path, feeds: engines.Feeds) -> list[tuple[str, str, float]]:
+    """The name, type and microseconds of each node in a warm run."""
+    with tempfile.TemporaryDirectory() as folder:
+        session = engines.session(model, profile=Path(folder, "profile"))
+        for _ in range(3):
+            session.run(None, dict(feeds))
+        events = json.loads(Path(session.end_profiling()).read_text())
+    start = max(event["ts"] for event in events if event["name"] == "model_run")
+    nodes = (event for event in events if event["cat"] == "Node" and event["ts"] >= start)
+    return [(node["name"].removesuffix("_kernel_time"), node["args"]["op_name"], node["dur"]) for node in nodes]
+
+
+def _division(model: Path, feeds: engines.Feeds) -> dict[str, float]:
+    """How a run divides between our nodes, the copies and mask arithmetic that lead to or from them, and the rest."""
+    ours = list(our_nodes(ir.load(model)))
+    part = {node.name: "ours" for node in ours}
+    for neighbours in (ir.Node.predecessors, ir.Node.successors):
+        frontier = list(ours)
+        while frontier:
+            for node in neighbours(frontier.pop()):
+                if node.name not in part and node.op_type in _COPIES | _MASK_ARITHMETIC:
+                    part[node.name] = "around"
+                    frontier.append(node)
+    spent: Counter[str] = Counter()
+    for name, _, microseconds in profile(model, feeds):
+        spent[part.get(name, "rest")] += int(microseconds)
+    return {kind: spent[kind] / spent.total() for kind in ("ours", "around", "rest")}
+
+
+def measure(name: str, cache: Path) -> dict[str, Any]:
+    folder = _exported(name, cache)
+    feeds = dict(np.load(folder / "inputs.npz"))
+    makers: dict[str, Callable[[], engines.Runner]] = {
+        "ortops": functools.partial(engines.onnx_runtime, folder / "fused.onnx", feeds),
+        STOCK: functools.partial(engines.onnx_runtime, folder / "stock.onnx", feeds),
+        "opset 23": functools.partial(engines.onnx_runtime, folder / "opset23.onnx", feeds),
+        "OpenVINO": functools.partial(engines.openvino, folder / "stock.onnx", feeds),
+        "PyTorch": functools.partial(_pytorch, name),
+    }
+    with contextlib.ExitStack() as stack:
+        remotes, outputs = {}, {}
+        for engine, make in makers.items():
+            remote = stack.enter_context(Remote(make))
+            try:
+                outputs[engine], remotes[engine] = remote.first_output(), remote
+            except Exception as error:
+                if engine in ("ortops", STOCK):
+                    raise
+                print(f"  {engine} cannot run this: {' '.join(str(error).split())[:120]}", file=sys.stderr)
+        expected = outputs[STOCK]
+        np.testing.assert_allclose(outputs["ortops"], expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+        seconds = take_turns({engine: remote.turn for engine, remote in remotes.items()})
+        peaks = {engine: remote.peak_bytes() for engine, remote in remotes.items()}
+    size, stock_target, target = TARGETS[name]
+    row = {
+        "name": f"{name}, {size}",
+        "stock_target": stock_target,
+        "target": target,
+        "seconds": seconds,
+        "peak_bytes": peaks,
+    }
+    if name == "modernbert":
+        long_feeds = {key: np.tile(array, _LONG_DOCUMENT // array.shape[1]) for key, array in feeds.items()}
+        with Remote(functools.partial(engines.onnx_runtime, folder / "fused.onnx", long_feeds)) as remote:
+            row["long"] = {
+                "tokens": _LONG_DOCUMENT,
+                "seconds": min(remote.turn(), remote.turn()),
+                "peak_bytes": remote.peak_bytes(),
+            }
+    return {**row, "division": _division(folder / "fused.onnx", feeds)}
