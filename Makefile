@@ -6,8 +6,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 CPP_SOURCES = $(shell find cpp tests/native benchmarks examples -name '*.cc' -o -name '*.h')
 BUILD_INPUTS = CMakeLists.txt pyproject.toml $(shell find cpp -type f)
+COMMON_ISA = $(if $(filter x86_64,$(shell uname -m)),$(if $(shell grep -m1 -o avx2 /proc/cpuinfo),avx2,baseline))
 
-.PHONY: demo test test-large lint format bench install clean
+.PHONY: demo test test-large test-native test-install sanitize sanitize-quick emulate example-cpp lint format bench install clean
 .PRECIOUS: $(VENV)/.group-%
 
 demo: install $(VENV)/.group-demo
@@ -18,6 +19,27 @@ test: install $(VENV)/.group-test
 
 test-large: install $(VENV)/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)
+
+test-native: $(VENV)/.group-build
+	tools/native_tests.sh release full
+
+# PYTHONS names the interpreters to try, oldest first.
+test-install: $(VENV)/.group-dist
+	tools/check_install.sh $(PYTHONS)
+
+sanitize: $(VENV)/.group-build
+	tools/native_tests.sh address full
+	tools/native_tests.sh thread quick $(COMMON_ISA)
+
+sanitize-quick: $(VENV)/.group-build
+	tools/native_tests.sh address quick $(COMMON_ISA)
+
+emulate: $(VENV)/.group-build
+	tools/native_tests.sh emulate-x86_64 quick
+	tools/native_tests.sh emulate-aarch64 quick
+
+example-cpp: install
+	examples/cpp/run.sh build/example-cpp
 
 bench: install $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -53,4 +75,4 @@ $(VENV)/.created:
 	touch $@
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) build dist wheelhouse

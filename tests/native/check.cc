@@ -1,0 +1,158 @@
+#include "check.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <stdexcept>
+
+#include "host.h"
+#include "ops/registry.h"
+
+namespace ortops::tests {
+namespace {
+
+// Of the largest magnitude. It leaves room for the rounding of scores near 30, which an exponential passes on.
+constexpr double kFloat32Error = 0x1p-17;
+
+std::string call_in_progress;
+std::vector<const Operator*> checked_on_threads;
+
+template <class Entry>
+size_t index_of(const std::vector<Entry>& entries, const std::string& name) {
+  for (size_t index = 0; index < entries.size(); ++index) {
+    if (entries[index].name == name) return index;
+  }
+  throw std::logic_error("nothing is named " + name);
+}
+
+std::string text_of(double number) {
+  char text[32];
+  static_cast<void>(std::snprintf(text, sizeof(text), "%.9g", number));
+  return text;
+}
+
+std::string described(const Arguments& arguments) {
+  std::string text;
+  for (const auto& [name, array] : arguments.inputs) {
+    if (array.present()) text += "\n  " + name + ": " + to_string(array.dtype) + to_string(array.shape);
+  }
+  for (const auto& [name, value] : arguments.attributes) {
+    text += "\n  " + name + " = ";
+    if (const auto* integer = std::get_if<int64_t>(&value)) text += std::to_string(*integer);
+    if (const auto* real = std::get_if<float>(&value)) text += text_of(*real);
+    if (const auto* list = std::get_if<Dims>(&value)) text += to_string(*list);
+  }
+  return text;
+}
+
+// Empty if they agree.
+std::string difference(const Array& got, const Sums& expected) {
+  if (got.dtype != expected.dtype || got.shape != expected.shape) {
+    return "expected " + to_string(expected.dtype) + to_string(expected.shape) + ", got " + to_string(got.dtype) +
+           to_string(got.shape);
+  }
+  double largest = 0;
+  for (const double magnitude : expected.magnitudes) largest = std::fmax(largest, magnitude);
+  double absolute = got.dtype == DType::kUint8 ? 0 : kFloat32Error * largest + 0x1p-120;
+  double relative = got.dtype == DType::kBfloat16 ? 0x1p-8 : 0;
+  if (got.dtype == DType::kFloat16) {
+    absolute += 0x1p-24;
+    relative = 0x1p-11;
+  }
+  for (int64_t i = 0; i < got.size(); ++i) {
+    const double value = got.values[i];
+    const double right = expected.values[i];
+    const bool overflows = got.dtype == DType::kFloat16 && right + absolute >= 65520 && value > 65504;
+    const bool close = std::abs(value - right) <= absolute + relative * std::abs(right);
+    if (!close && !overflows && !(std::isnan(value) && std::isnan(right))) {
+      return "element " + std::to_string(i) + " should be " + text_of(right) + ", not " + text_of(value);
+    }
+  }
+  return {};
+}
+
+void run(const Operator& op, const Arguments& arguments, Isa isa, GuardedHost& host, Draw layout) {
+  std::vector<Tensor> inputs(op.inputs.size());
+  for (const auto& [name, array] : arguments.inputs) inputs[index_of(op.inputs, name)] = host.place(array, layout);
+  std::vector<Attribute> attributes;
+  for (const Operator::Setting& setting : op.attributes) attributes.push_back(setting.fallback);
+  for (const auto& [name, value] : arguments.attributes) attributes[index_of(op.attributes, name)] = value;
+  Call(op, inputs, attributes, isa, host).run();
+}
+
+Array read(const Tensor& output) {
+  Array array(output.dtype, output.shape);
+  for (int64_t i = 0; i < array.size(); ++i) array.values[i] = load(output.dtype, output.data, i);
+  return array;
+}
+
+bool same_bits(const Tensor& a, const Tensor& b) {
+  return a.shape == b.shape && (a.size() == 0 || std::memcmp(a.data, b.data, a.size() * size_of(a.dtype)) == 0);
+}
+
+}  // namespace
+
+Sums Sums::transposed(const Dims& perm) const {
+  Sums result = *this;  // only the largest magnitude counts, so their order does not
+  static_cast<Array&>(result) = Array::transposed(perm);
+  return result;
+}
+
+void Arguments::input(const std::string& name, const Array& array) { inputs.emplace_back(name, array); }
+void Arguments::set(const std::string& name, const Attribute& value) { attributes.emplace_back(name, value); }
+
+std::vector<Array> check(const std::string& op, Arguments arguments, const std::vector<Sums>& expected, Draw& draw,
+                         int64_t wanted) {
+  const Operator& definition = operators()[index_of(operators(), op)];
+  const size_t count = definition.outputs.size();
+  if (count > 1) arguments.set("wanted", wanted);
+  const Draw layout(draw.bits(), 0);
+  std::vector<Array> results(count);
+  for (const Isa isa : isas_to_test()) {
+    call_in_progress = op + " on " + to_string(isa) + described(arguments) + "\n";
+    GuardedHost alone(count, 1, Guard::kAfter);
+    GuardedHost together(count, 3, Guard::kBefore);
+    run(definition, arguments, isa, alone, layout);
+    run(definition, arguments, isa, together, layout);
+    if (together.used_threads) checked_on_threads.push_back(&definition);
+    for (size_t i = 0; i < count; ++i) {
+      results[i] = read(alone.outputs[i]);
+      std::string fault;
+      if (!same_bits(alone.outputs[i], together.outputs[i])) fault = "the bits differ between 1 and 3 threads";
+      if (fault.empty() && (wanted >> i & 1) != 0 && expected[i].present()) fault = difference(results[i], expected[i]);
+      if (!fault.empty()) throw std::runtime_error(std::string(definition.outputs[i].name) + ": " + fault);
+    }
+  }
+  return results;
+}
+
+void check_the_comparison() {
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBfloat16}) {
+    Sums one(dtype, {1});
+    one.add(0, 1);
+    for (const double wrong : {0.0, std::nan(""), HUGE_VAL, dtype == DType::kFloat32 ? 1.00002 : 1.008}) {
+      if (difference(Array(dtype, {1}, wrong), one).empty()) throw std::logic_error(text_of(wrong) + " passes for 1");
+    }
+  }
+}
+
+std::vector<Isa> isas_to_test() {
+  std::vector<Isa> isas = supported_isas();
+  const std::string only = ORTOPS_ONLY_ISA;
+  std::erase_if(isas, [&](Isa isa) { return !only.empty() && to_string(isa) != only; });
+  if (isas.empty()) throw std::runtime_error("this processor lacks " + only);
+  return isas;
+}
+
+const std::string& current_call() { return call_in_progress; }
+
+void check_coverage() {
+  call_in_progress.clear();
+  for (const Operator& op : operators()) {
+    if (std::ranges::find(checked_on_threads, &op) == checked_on_threads.end()) {
+      throw std::logic_error(std::string("no case ran ") + op.name + " on several threads");
+    }
+  }
+}
+
+}  // namespace ortops::tests
