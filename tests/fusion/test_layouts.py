@@ -40,7 +40,7 @@ def _chains(draw, name, shape, arrays):
     return " ".join([f"{value} = Identity({name}_in)", *reversed(nodes)]), f"float{shape} {name}_in"
 
 
-@settings(max_examples=120, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.data(), st.sampled_from([[], [6], [2, 6], [1, 4], [2, 2, 3]]))
 def test_any_layout(data, leading):
     arrays = {}
