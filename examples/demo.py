@@ -23,6 +23,7 @@ import ortops
 import ortops.export
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 SHORT_TEXTS = [
     "How do I keep bread from going stale?",
     "The ferry is late again.",
@@ -31,9 +32,25 @@ SHORT_TEXTS = [
     "A heron stood in the shallows for an hour without moving, and then it caught two fish in a minute.",
     "If the printer shows a paper jam and there is no paper in it, clean the rollers behind the rear door.",
 ]
-PASSAGE = ["\nThe tide is the sea's answer to the pull of the Moon and, less strongly, of the Sun", "The water on the side of the Earth\nthat faces the Moon is drawn a little harder than the planet's centre, and the water on the far side a little less, so\nthere are two bulges, and most coasts pass through both of them in a day", "Because the Moon moves on while the Earth\nturns, high water comes about fifty minutes later each day", "At new and full moon the Sun pulls along the same line, and\nthe range between high and low water is at its greatest", "A week later the two pull at right angles, and the range is\nsmall", "The shape of the coast matters as much as the sky does", "In the open ocean the surface rises by less than a metre,\nbut a bay that narrows towards its head gathers the same water into ever less room, and there the range can exceed ten\nmetres", "Some enclosed seas have almost no tide at all", "Wind and air pressure add their own share, which no table can\nforetell: a deep low that arrives together with a spring tide may lift the sea over walls that have stood for a century.\nPeople who live from the shore plan their days around all this", "Fishing boats leave a drying harbour on the ebb and\ncannot return until the flood", "Oyster growers walk out to their racks in the two hours around low water", "Pilots bring\nthe deepest ships upriver on the top of the tide, with little more than a metre under the keel", "Wading birds follow the\nedge of the water out and in, and sleep when the mud is covered, whether it is noon or midnight", "Anyone who walks out\nover the sands should know when the water turns, because it comes back along the hidden channels first, and closes the\nway home long before it reaches their feet.\n"]
+PASSAGE = """
+The tide is the sea's answer to the pull of the Moon and, less strongly, of the Sun. The water on the side of the Earth
+that faces the Moon is drawn a little harder than the planet's centre, and the water on the far side a little less, so
+there are two bulges, and most coasts pass through both of them in a day. Because the Moon moves on while the Earth
+turns, high water comes about fifty minutes later each day. At new and full moon the Sun pulls along the same line, and
+the range between high and low water is at its greatest. A week later the two pull at right angles, and the range is
+small. The shape of the coast matters as much as the sky does. In the open ocean the surface rises by less than a metre,
+but a bay that narrows towards its head gathers the same water into ever less room, and there the range can exceed ten
+metres. Some enclosed seas have almost no tide at all. Wind and air pressure add their own share, which no table can
+foretell: a deep low that arrives together with a spring tide may lift the sea over walls that have stood for a century.
+People who live from the shore plan their days around all this. Fishing boats leave a drying harbour on the ebb and
+cannot return until the flood. Oyster growers walk out to their racks in the two hours around low water. Pilots bring
+the deepest ships upriver on the top of the tide, with little more than a metre under the keel. Wading birds follow the
+edge of the water out and in, and sleep when the mud is covered, whether it is noon or midnight. Anyone who walks out
+over the sands should know when the water turns, because it comes back along the hidden channels first, and closes the
+way home long before it reaches their feet.
+"""
 # Questions and passages of many lengths, as a search index gets them.
-TEXTS = [*SHORT_TEXTS, *(". ".join(PASSAGE[:count]) for count in (1, 2, 3, 4, 5, 7, 9, 11, 13, len(PASSAGE)))]
+TEXTS = [*SHORT_TEXTS, *(". ".join(PASSAGE.split(". ")[:count]) for count in (1, 2, 3, 4, 5, 7, 9, 11, 13, 15))]
 # The feature maps that Deformable DETR makes of an 800 x 1066 image.
 LEVELS = [(100, 134), (50, 67), (25, 34), (13, 17)]
 ROUNDS = 5
@@ -108,29 +125,32 @@ def compare(model: nn.Module, inputs: Mapping[str, Tensor], **options: Any) -> N
     print(f"  {medians['stock export'] / medians['with ortops']:.2f}x the speed of the stock export\n")
 
 
-def download() -> str | None:
-    """The model's folder, from the cache or the Hub; None if neither has it."""
-    wanted = ["config.json", "model.safetensors", "tokenizer*.json", "special_tokens_map.json", "vocab.txt"]
-    for cached in (True, False):
-        try:
-            folder = huggingface_hub.snapshot_download(MODEL, allow_patterns=wanted, local_files_only=cached)
-        except OSError:
-            continue
-        if Path(folder, "model.safetensors").exists():
-            return folder
-    return None
+def is_cached() -> bool:
+    return all(isinstance(huggingface_hub.try_to_load_from_cache(MODEL, name), str) for name in MODEL_FILES)
+
+
+def can_download() -> bool:
+    """One short try. `from_pretrained` would go on trying for minutes."""
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(MODEL, "config.json"), timeout=5)
+    except Exception:  # the types depend on the HTTP client that this version of the library uses
+        return False
+    return True
 
 
 def embed_sentences() -> None:
     print(f"1. {MODEL}", flush=True)
-    if (folder := download()) is None:
+    cached = is_cached()
+    if not cached and not can_download():
         print("  Skipped: offline. Hugging Face cannot be reached, and the model is not in its cache.\n")
         return
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, return_tensors="pt")
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL, local_files_only=cached)(
+        TEXTS, padding=True, return_tensors="pt"
+    )
     inputs = {name: tokens[name] for name in ("input_ids", "attention_mask")}
     lengths = inputs["attention_mask"].sum(1)
     print(f"  {len(TEXTS)} texts of {lengths.min()} to {lengths.max()} tokens; exporting twice ...", flush=True)
-    model = Embedder(transformers.AutoModel.from_pretrained(folder))
+    model = Embedder(transformers.AutoModel.from_pretrained(MODEL, local_files_only=cached))
     compare(model, inputs, dynamic_shapes=[{0: "batch", 1: "tokens"}] * 2)
 
 

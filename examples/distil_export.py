@@ -95,6 +95,13 @@ def export_step(model: Distillation, data: dict[str, Tensor], folder: Path) -> N
     np.savez(folder / "data.npz", allow_pickle=False, **{name: tensor.numpy() for name, tensor in data.items()})
 
 
+def hush() -> None:
+    """Silence the notes of the exporter and of `transformers`."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+
+
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     model, data = prepare()
@@ -113,8 +120,6 @@ def main(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where the graphs and the data go")
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    hush()
     torch.manual_seed(0)
     main(parser.parse_args().folder)

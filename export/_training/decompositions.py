@@ -23,4 +23,6 @@ _WITH_SAVED_OUTPUTS = [
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return {**core_aten_decompositions(), **get_decompositions(_WITH_SAVED_OUTPUTS)}
+    table = {**core_aten_decompositions(), **get_decompositions(_WITH_SAVED_OUTPUTS)}
+    # The exporter knows `empty_like`, and not what it decomposes into.
+    return {op: rule for op, rule in table.items() if op.overloadpacket is not aten.empty_like}

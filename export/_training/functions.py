@@ -187,7 +187,8 @@ def _finish(passes: Passes, outputs: Mapping[str, tuple[ir.Value, ir.Value]]) ->
     """Give the graph the loss and `outputs`, each a result and a value of its type and shape, and see that it loads."""
     model, graph = passes.model, passes.model.graph
     for name, (result, like) in {layout.LOSS: (passes.loss, passes.loss), **outputs}.items():
-        output = passes.g.Identity(result)
+        # An `Identity` copies, so it is only for a value that has another name to keep.
+        output = passes.g.Identity(result) if result.producer() is None or result.is_graph_output() else result
         output.name, output.type, output.shape = name, like.type, like.shape
         graph.outputs.append(output)
     graph.extend(passes.g.nodes)

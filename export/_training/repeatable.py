@@ -14,6 +14,8 @@ from ortops._operators.builder import Builder
 
 _RANDOM = {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli"}
 _BYTES_PER_NUMBER = 3  # all that a float32 holds
+# Up to this many, a matrix product adds into rows faster than `ScatterElements`, which takes one number at a time.
+_FEW_ROWS = 64
 
 
 def draw_from(graph: ir.Graph, key: ir.Value) -> None:
@@ -67,13 +69,14 @@ def scatter_in_order(graph: ir.Graph) -> None:
         row = g.Gather(places, [0], axis=1)
         for axis in range(1, int(str(indices.shape[-1]))):
             row = g.Add(g.Mul(row, g.Gather(sizes, axis)), g.Gather(places, [axis], axis=1))
-        flat_updates = g.Concat(count, width, axis=0)
-        summed = g.ScatterElements(
-            g.Reshape(data, g.Concat(rows, width, axis=0), allowzero=1),
-            g.Expand(row, flat_updates),
-            g.Reshape(updates, flat_updates, allowzero=1),
-            reduction="add",
-        )
+        table = g.Reshape(data, g.Concat(rows, width, axis=0), allowzero=1)
+        terms = g.Reshape(updates, g.Concat(count, width, axis=0), allowzero=1)
+        known = [None] if data is None or data.shape is None else data.shape[: int(str(indices.shape[-1]))]
+        if all(isinstance(size, int) for size in known) and math.prod(known) <= _FEW_ROWS:  # type: ignore[arg-type]
+            chosen = g.Equal(g.Transpose(row), np.arange(math.prod(known))[:, None])  # type: ignore[arg-type]
+            summed = g.Add(table, g.MatMul(g.CastLike(chosen, terms), terms))
+        else:
+            summed = g.ScatterElements(table, g.Expand(row, g.Shape(terms)), terms, reduction="add")
         return g.Reshape(summed, g.Shape(data), allowzero=1)
 
     for node in list(graph):

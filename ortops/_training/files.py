@@ -15,11 +15,13 @@ from ortops._files import save_model
 from ortops._files.reading import DATA_FILES
 from ortops._files.tensors import tensors_of
 
+_MAY_NEED_TWO_FILES = onnx.checker.MAXIMUM_PROTOBUF // 2
+
 
 def save_checkpoint(model: ir.Model, path: str | os.PathLike[str]) -> None:
     """Over 2 GB a checkpoint is two files. Its data then takes a new name, so the old pair is whole until the end."""
     target = Path(path)
-    is_large = sum(tensor.nbytes for tensor in tensors_of(model)) > onnx.checker.MAXIMUM_PROTOBUF // 2
+    is_large = sum(tensor.nbytes for tensor in tensors_of(model)) > _MAY_NEED_TWO_FILES
     candidates = (target.with_name(f"{target.name}{number}.data") for number in ("", ".1"))
     earlier = sorted((file for file in candidates if is_large and file.is_file()), key=os.path.getmtime)
     model.meta[DATA_FILES] = {file.resolve() for file in earlier}

@@ -137,7 +137,13 @@ class Trainer:
                     passed_in[name] = self._fixed[name]
                     if not value.is_graph_input():
                         graph.inputs.append(value)
-        return InferenceSession(ir.to_proto(model).SerializeToString(), options), passed_in
+        options = options or onnxruntime.SessionOptions()
+        # A memory pattern is one more block, as large as a whole step's, for each shape of batch.
+        asked, options.enable_mem_pattern = options.enable_mem_pattern, False
+        try:
+            return InferenceSession(ir.to_proto(model).SerializeToString(), options), passed_in
+        finally:
+            options.enable_mem_pattern = asked
 
 
 def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -75,7 +75,7 @@ def attention(a: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     query, key, value = (_wide(a[name]).permute(a[f"{name}_perm"]) for name in ("query", "key", "value"))
     heads = query.shape[1]
     key, value = (tensor.repeat_interleave(heads // max(tensor.shape[1], 1), 1) for tensor in (key, value))
-    width = query.new_zeros(()) + query.shape[3]  # a traced size is a tensor, whose root would be only float32
+    width = query.new_zeros(()) + query.shape[3]  # a tensor, as the exporters would round a number to float32
     scale = width.clamp(min=1).rsqrt() if a["default_scale"] else _scalar(a["scale"], query)
     scores = query * scale @ key.transpose(2, 3)
     if a["softcap"]:

@@ -110,11 +110,12 @@ def test_autograd_features_keep_their_meaning():
     exported.assert_matches_autograd(model, batch)
 
 
-def test_repeated_indices_add_up_exactly():
+@pytest.mark.parametrize("rows", [4, 100])
+def test_repeated_indices_add_up_exactly(rows):
     def loss(table, ids):
         return table(ids).sum() + table.weight[ids - 4, ids].sum()
 
-    model, batch = Loss(nn.Embedding(4, 64, padding_idx=0), loss), (torch.randint(4, (20000,)),)
+    model, batch = Loss(nn.Embedding(rows, 64, padding_idx=0), loss), (torch.randint(4, (20000,)),)
     actual = Exported(model, batch).run(feeds_of(batch))["net.weight.grad"]
     np.testing.assert_array_equal(actual, torch.autograd.grad(model(*batch), model.net.weight)[0])
 

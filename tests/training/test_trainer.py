@@ -136,9 +136,9 @@ def test_a_failed_save_keeps_the_old_checkpoint(bert, tmp_path, monkeypatch):
 
 
 def test_a_checkpoint_of_two_files_never_overwrites_its_data(bert, tmp_path, monkeypatch):
-    monkeypatch.setattr("ortops._files.writing._LIMIT", 1000)
-    monkeypatch.setattr("onnx.checker.MAXIMUM_PROTOBUF", 1000)
     trainer = ortops.Trainer(bert[0])
+    monkeypatch.setattr("ortops._files.writing._LIMIT", 1000)
+    monkeypatch.setattr("ortops._training.files._MAY_NEED_TWO_FILES", 1000)
     for data in ("run.data", "run.1.data", "run.data"):
         trainer.step(*batches(1))
         trainer.save(tmp_path / "run")

@@ -81,11 +81,13 @@ def test_buffers_that_change_are_carried_along(trainer_for):
         def __init__(self):
             super().__init__()
             self.register_buffer("mean", torch.zeros(8), persistent=False)
+            self.register_buffer("has_run", torch.tensor(False))
             self.average = nn.Parameter(torch.zeros(8), requires_grad=False)
 
         def forward(self, x):
             self.mean = 0.5 * self.mean + x.detach().mean(0)
             self.average.add_(self.mean, alpha=0.1)
+            self.has_run.fill_(True)
             return x - self.average
 
     model, example = models.classifier(nn.BatchNorm1d(8), Centre()), models.labelled()
