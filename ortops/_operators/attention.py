@@ -26,7 +26,7 @@ def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, An
     query, key, value = (g.permute(g.float32(inputs[n]), attributes[f"{n}_perm"]) for n in ("query", "key", "value"))
     if not _same_heads(inputs, attributes):
         heads = g.size(query, 1)
-        key_head = g.Div(g.Range(0, heads, 1), g.Div(heads, g.size(key, 1)))
+        key_head = g.Div(g.Mul(g.Range(0, heads, 1), g.size(key, 1)), g.Max(heads, 1))
         key, value = g.Gather(key, key_head, axis=1), g.Gather(value, key_head, axis=1)
 
     scale = g.choose(

@@ -36,7 +36,9 @@ def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, An
     locations = g.Transpose(locations, perm=(0, 2, 1, 3, 4))
     weights = g.Transpose(weights, perm=(0, 2, 1, 3))
     shapes, starts, levels = (constant_of(inputs[name]) for name in _LEVEL_INPUTS)
-    if attributes["discrete"] == 0 and shapes is not None and starts is not None and levels is not None and levels.size:
+    bilinear = attributes["discrete"] == 0
+    # `GridSample` refuses an empty level.
+    if bilinear and shapes is not None and shapes.all() and starts is not None and levels is not None and levels.size:
         sampled = _grid_sample(g, value, shapes, starts, levels, locations, weights)
     else:
         sampled = _gather(g, value, inputs, attributes["discrete"], locations, weights)

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 
 def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> list[Value]:
     """Dropout by the caller's packed mask, which is the only form that draws nothing."""
-    data = inputs["input"]
+    data = g.float32(inputs["input"])  # ONNX Runtime has no `Size` for bfloat16
     mask = g.value(DROPOUT.neutral["mask"]) if inputs["mask"] is None else inputs["mask"]
     bits = g.Mod(g.Div(g.Unsqueeze(g.int64(mask), [1]), [1 << bit for bit in range(8)]), 2)
     bits = g.Slice(g.Reshape(bits, [-1]), [0], g.Unsqueeze(g.Size(data), [0]))
     keep = g.Reshape(g.Greater(bits, 0), g.Shape(data), allowzero=1)
     share = g.Sub(1.0, attributes["dropout_p"])
-    output = g.Where(g.And(keep, g.Greater(share, 0.0)), g.Div(g.float32(data), share), 0.0)
-    return [g.round_like(output, data)]
+    output = g.Where(g.And(keep, g.Greater(share, 0.0)), g.Div(data, share), 0.0)
+    return [g.round_like(output, inputs["input"])]
 
 
 # The backward pass is this operator again, on the gradient.
