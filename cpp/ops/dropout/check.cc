@@ -1,5 +1,6 @@
 // The shape rules of Dropout and DropoutMask.
 #include <algorithm>
+#include <stdexcept>
 
 #include "ops/dropout/args.h"
 #include "ops/registry.h"
@@ -37,7 +38,11 @@ void run_dropout_mask(Call& call) {
   const Dims sizes = shape.integers();
   if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0; }))
     call.reject("shape", "no negative size", to_string(sizes));
-  args.elements = element_count(sizes);
+  try {
+    args.elements = element_count(sizes);
+  } catch (const std::length_error&) {
+    call.reject("shape", "fewer than 2^63 elements", to_string(sizes));
+  }
   args.output = call.output("mask", {ceil_div(args.elements, 8)});
   call.launch(dropout_mask_kernels, args);
 }
