@@ -44,6 +44,8 @@ def expect_dense_or_none(operator: str, **tensors: Any) -> None:
 def real(operator: str, name: str, value: Any) -> float:
     if isinstance(value, Tensor) and value.requires_grad:
         raise TypeError(f"{operator}: {name}: expected a number, got a tensor that requires a gradient")
+    if isinstance(value, Tensor) and any(size != 1 for size in sizes_of(value)):
+        raise TypeError(f"{operator}: {name}: expected a number, got a tensor of shape {list(value.shape)}")
     if not isinstance(value, (int, float, numbers.Real, torch.SymFloat, Tensor)):
         raise TypeError(f"{operator}: {name}: expected a number, got {type(value).__name__}")
     return float(value)
@@ -94,7 +96,7 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def draw_seed() -> Tensor:
-    """63 bits from PyTorch's generator. ONNX draws float32, which holds 24 bits at most, so they come in three parts."""
+    """63 bits from PyTorch's generator, in three parts because ONNX draws float32, which holds 24 bits at most."""
     low, middle, high = torch.randint(0, 2**21, (3,), device="cpu").unbind()
     return low + middle * 2**21 + high * 2**42
 

@@ -98,10 +98,9 @@ def attention(
         return _packed((query, key, value), attn_mask, cu_seqlens_q, cu_seqlens_k, options)
     if layout not in ("BHSD", "BSHD"):
         raise ValueError(f"{_NAME}: layout: expected 'BHSD', 'BSHD' or 'THD', got {layout!r}")
-    if cu_seqlens_q is not None or cu_seqlens_k is not None:
-        raise ValueError(
-            f"{_NAME}: cu_seqlens_q and cu_seqlens_k: expected None with layout {layout!r}; they are for 'THD'"
-        )
+    for name, lengths in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        if lengths is not None:
+            raise ValueError(f"{_NAME}: {name}: expected None unless the layout is 'THD', got {lengths!r:.80}")
     return _dense((query, key, value), attn_mask, layout, options)
 
 
@@ -164,7 +163,8 @@ def _dense(heads: Sequence[Tensor], mask: Tensor | None, layout: str, options: A
     for name, tensor in zip(_HEADS, heads, strict=True):
         if tensor.dim() < fewest:
             raise ValueError(
-                f"{_NAME}: {name}: expected rank {fewest} or more with layout {layout!r}, got shape {list(tensor.shape)}"
+                f"{_NAME}: {name}: expected rank {fewest} or more with layout {layout!r}, "
+                f"got shape {list(tensor.shape)}"
             )
     rank = max(tensor.dim() for tensor in heads)
     heads = broadcast_heads([_with_rank(tensor, max(rank, 4)) for tensor in heads], head_axis)
@@ -172,6 +172,10 @@ def _dense(heads: Sequence[Tensor], mask: Tensor | None, layout: str, options: A
     if rank > 4:
         mask = None if mask is None else _with_batch(mask, heads[0])
         heads = [tensor.flatten(0, -4) for tensor in heads]
+    elif mask is not None and mask.dim() > 4:
+        raise ValueError(
+            f"{_NAME}: attn_mask: expected a shape that broadcasts to [B, H, Sq, Skv], got {list(mask.shape)}"
+        )
     options = {**options, **_arguments.mask_or_bias(mask)}
 
     if layout == "BSHD":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -79,15 +79,19 @@ def _count_points(levels: int, locations: Tensor, weights: Tensor, points_per_le
         raise ValueError(f"{_NAME}: sampling_locations: expected rank {rank}, {axes}, got shape {shape}")
     if list(_arguments.sizes_of(weights)) != shape[:-1]:
         raise ValueError(
-            f"{_NAME}: attention_weights: expected shape {shape[:-1]}, to match sampling_locations, got {list(weights.shape)}"
+            f"{_NAME}: attention_weights: expected shape {shape[:-1]}, to match sampling_locations, "
+            f"got {list(weights.shape)}"
         )
     if points_per_level is None:
         if shape[3] != levels:
             raise ValueError(
-                f"{_NAME}: sampling_locations: expected the {levels} levels of spatial_shapes, got {shape[3]} in shape {shape}"
+                f"{_NAME}: sampling_locations: expected the {levels} levels of spatial_shapes, "
+                f"got {shape[3]} in shape {shape}"
             )
         return [int(shape[4])] * int(levels)
     given = points_per_level.tolist() if isinstance(points_per_level, Tensor) else points_per_level
+    if not isinstance(given, Iterable):
+        raise TypeError(f"{_NAME}: points_per_level: expected a list of integers, got {type(given).__name__}")
     counts = [_arguments.int64(_NAME, "points_per_level", count) for count in given]
     if len(counts) != levels or sum(counts) != shape[3] or any(count < 0 for count in counts):
         raise ValueError(

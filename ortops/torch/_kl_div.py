@@ -57,7 +57,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str | int = "mean", log_
 def kl_div_logits(
     student: Tensor, teacher: Tensor, *, temperature: float = 1.0, reduction: str | int = "batchmean"
 ) -> Tensor:
-    """The distillation loss between the softmaxes of two sets of logits over their last axis. It has no T * T factor."""
+    """The distillation loss between the softmaxes of two sets of logits over their last axis, with no T * T factor."""
     name = KL_DIV_LOGITS.name
     pair = _promoted(name, student=student, teacher=teacher)
     loss: Tensor = FROM_LOGITS(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ortops._operators.signature import DOMAIN, Signature
 from ortops.torch import _native_call
@@ -56,13 +57,31 @@ class Operator:
         arguments = {**self._defaults, **given}
         first = arguments[self._inputs[0]]
         if self._plain is None or (first.is_cpu and first.dtype != torch.float64):
+            if forward_ad._current_level >= 0:
+                self._refuse_tangents(arguments)
             return self.op(*arguments.values())
         if not is_tracing():
-            _native_call.check(self._name, *self._split(tuple(arguments.values())), read_values=True)
+            inputs, attributes = self._split(tuple(arguments.values()))
+            # The plain forms move integers, which callers often keep on the CPU.
+            self._expect_one_device([tensor for tensor in inputs if tensor is not None and tensor.is_floating_point()])
+            _native_call.check(self._name, inputs, attributes, read_values=True)
         with torch.autocast(
             first.device.type if torch.amp.is_autocast_available(first.device.type) else "cpu", enabled=False
         ):
             return self._plain(arguments)
+
+    def _expect_one_device(self, tensors: Sequence[Tensor | None]) -> None:
+        devices = {str(tensor.device) for tensor in tensors if tensor is not None}
+        if len(devices) > 1:
+            raise ValueError(f"{self._name}: expected tensors on one device, got {' and '.join(sorted(devices))}")
+
+    def _refuse_tangents(self, arguments: Arguments) -> None:
+        """PyTorch would drop them in silence, which reads as a derivative of zero."""
+        tensors = (arguments[name] for name in self._inputs if arguments[name] is not None)
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+            raise NotImplementedError(
+                f"{self._name}: forward-mode derivatives are not supported; float64 inputs take a form that has them"
+            )
 
     def named(self, positional: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self._defaults, positional, strict=True))
@@ -75,9 +94,7 @@ class Operator:
 
     def _fake(self, *positional: Any) -> Tensor | tuple[Tensor, ...]:
         inputs, attributes = self._split(positional)
-        devices = {str(tensor.device) for tensor in inputs if tensor is not None}
-        if len(devices) > 1:
-            raise ValueError(f"{self._name}: expected tensors on one device, got {' and '.join(sorted(devices))}")
+        self._expect_one_device(inputs)
         examples = [0 if isinstance(attribute, torch.SymInt) else attribute for attribute in attributes]
         _native_call.check(self._name, inputs, examples, read_values=False)
         arguments = self.named(positional)

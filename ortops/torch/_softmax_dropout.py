@@ -36,10 +36,10 @@ def softmax_dropout(
     if mask is not None and mask.dtype != scores.dtype:
         mask = _arguments.autocast(mask, torch.float32)
     output: Tensor = FORWARD(
-        scores=scores,
+        scores=scores if scores.dim() else scores[None],  # ONNX's `Softmax` needs an axis
         scale=_arguments.real(name, "scale", scale),
         axis=_arguments.int64(name, "dim", dim),
         **_arguments.mask_or_bias(mask),
         **_arguments.randomness(name, p if training else 0.0, seed, offset),
     )
-    return output
+    return output if scores.dim() else output[0]
