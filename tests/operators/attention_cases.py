@@ -124,6 +124,10 @@ RULES = {
     "dropout-BSHD": {"layout": "BSHD", "h": 4, "kv": 2, "is_causal": True, **DROP},
     "BSHD": {"layout": "BSHD", "h": 3, "k": 130, "d": 64, "dv": 32},
     "BSHD-bias": {"layout": "BSHD", **MASKED, "attn_mask": lambda draw: draw.normal(3, 70, 90)},
+    "everything": {
+        **{"h": 4, "kv": 2, "k": 90, "dv": 9, "window": (50, None), "softcap": 3.0, "scale": 0.3, **CACHE, **DROP},
+        **{"attn_mask": lambda draw: draw.normal(4, 1, 90), "sinks": sinks(4), "alibi_slopes": slopes(4)},
+    },
     "packed": PACKED,
     "packed-self": {"layout": "THD", "q": [0, 65, 1, 128, 0], "is_causal": True},
     "packed-one": {"layout": "THD", "q": [70]},

@@ -96,6 +96,7 @@ SOFTMAX_DROPOUT = cases(
         "float32-mask": {"mask": lambda draw: draw.normal(5, 37, dtype=torch.float32), "scale": 0.125},
         "float-zero": {"mask": lambda draw: draw.leaf(torch.zeros(()))},
         **{f"scale-{scale}": {"scale": scale, "mask": lambda d: d.visible(37)} for scale in (0.0, -1.5)},
+        "everything": {"mask": lambda draw: draw.normal(3, 1, 37), "scale": 0.6, **DROP},
         "not-training": {"p": 0.5, "training": False},
         "drop-all": {"p": 1.0, "seed": 1},
     },
@@ -198,3 +199,16 @@ KL_DIV_LOGITS = cases(
 
 CASES = [*ATTENTION, *DEFORMABLE_ATTENTION, *SOFTMAX_DROPOUT, *DROPOUT, *KL_DIV, *KL_DIV_LOGITS]
 BY_NAME = {str(case): case for case in CASES}
+# One or two for each function, with most of its inputs in play.
+TYPICAL = [
+    BY_NAME[name]
+    for name in (
+        "attention-everything",
+        "attention-packed-everything",
+        "deformable_attention-ragged",
+        "softmax_dropout-everything",
+        "dropout-p-0.1",
+        "kl_div-batchmean",
+        "kl_div_logits-none-at-4",
+    )
+]

@@ -190,7 +190,7 @@ def _bilinear(image, points):
 
 
 def _discrete(image, points):
-    images, channels, height, width = image.shape
+    images, _, height, width = image.shape
     counted = points.isfinite().all(-1)
     x, y = ((points[..., i].nan_to_num() * n + 0.5).clamp(0, n - 1).long() for i, n in enumerate((width, height)))
     samples = image[torch.arange(images)[:, None, None], :, y, x].permute(0, 3, 1, 2)

@@ -30,7 +30,7 @@ class Expected:
 
     @classmethod
     def by_rule(cls, exact, plain, terms, exempt=False):
-        """Twice the error of `plain`, 4 ulp of its type at the largest value, and 16 float32 ulp of the largest `terms`.
+        """Twice the error of `plain`, 4 ulp of its type at the largest value, and 16 float32 ulp at the largest term.
 
         `plain` is the formula in the type under test. `terms` are the sums of absolute terms before cancellation.
         """

@@ -47,11 +47,14 @@ def open_session(model, threads=1, library=True):
     return kind(proto.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def run_session(session, feeds):
-    """All outputs, in order. This goes by `OrtValue` because numpy has no bfloat16."""
+def run_to_values(session, feeds):
+    """All outputs, in order. They are `OrtValue`s because numpy has no bfloat16."""
     dense = {name: tensor.detach().contiguous() for name, tensor in feeds.items()}
-    values = session.run_with_ort_values(None, {name: _to_ort(tensor) for name, tensor in dense.items()})
-    return [_from_ort(value) for value in values]
+    return session.run_with_ort_values(None, {name: _to_ort(tensor) for name, tensor in dense.items()})
+
+
+def run_session(session, feeds):
+    return [to_tensor(value) for value in run_to_values(session, feeds)]
 
 
 def run_node(operator, feeds, **attributes):
@@ -65,7 +68,7 @@ def _to_ort(tensor):
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(ir.DataType.BFLOAT16))
 
 
-def _from_ort(value):
+def to_tensor(value):
     tensor = torch.empty(value.shape(), dtype=to_torch_dtype(ir.DataType(value.element_type())))
     if tensor.numel():
         ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)
