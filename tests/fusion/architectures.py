@@ -8,18 +8,13 @@ import torch
 import transformers as hf
 from torch import nn
 
+from tests.fusion.graphs import padding
+
 VOCABULARY = 60
 WIDTH = 32
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2}
 ENCODER = {**SIZES, "num_attention_heads": 4, "initializer_range": 0.3}
 DECODER = {**ENCODER, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
-
-
-def padding(batch, length):
-    """Rows in turn: padded on the right, on the left, with holes, and with nothing real."""
-    position = np.arange(length)
-    rows = [position < max(1, length - 2), position >= length // 2, position % 3 != 1, position < 0]
-    return np.stack([rows[i % len(rows)] for i in range(batch)]).astype(np.int64)
 
 
 def _ids(batch, length):

@@ -9,7 +9,6 @@ import onnxruntime
 
 import ortops
 from ortops._fusion import Report, fuse_model
-from tests.fusion.architectures import padding
 
 LOWEST = "-3.4028234663852886e38"
 QKV = "float[B,2,S,8] q, float[B,2,T,8] k, float[B,2,T,8] v"
@@ -46,6 +45,13 @@ def graph(body, inputs=QKV, outputs="float[?,?,?,?] y", opset=18, functions="", 
     )
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(a), name) for name, a in arrays.items())
     return model
+
+
+def padding(batch, length):
+    """Rows in turn: padded on the right, on the left, with holes, and with nothing real."""
+    position = np.arange(length)
+    rows = [position < max(1, length - 2), position >= length // 2, position % 3 != 1, position < 0]
+    return np.stack([rows[i % len(rows)] for i in range(batch)]).astype(np.int64)
 
 
 def feeds_for(model, sizes):
