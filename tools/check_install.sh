@@ -7,7 +7,7 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 oldest=${1:-python} newest=${*: -1}
 (($#)) || newest=python
 # Tests that open sessions and need no PyTorch.
-session_tests=(tests/cli/test_verify.py tests/files tests/fusion/test_{attention,attention_nodes,masks,softmax}.py)
+session_tests=(tests/files/test_lower.py tests/fusion/test_{attention,attention_nodes,softmax}.py)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

@@ -45,6 +45,20 @@ std::string described(const Arguments& arguments) {
   return text;
 }
 
+// A processor converts to float16 subnormals whatever its flush-to-zero flag says. Some versions of QEMU obey the flag.
+bool emulator_flushes_float16() {
+  float half = 1;
+#ifdef __x86_64__
+  if (supported_isas().back() == Isa::kBaseline) return false;
+  constexpr uint32_t kFlushing = 0x9F80;
+  uint32_t saved = 0;
+  asm volatile("stmxcsr %1; ldmxcsr %2; vcvtps2ph $0, %3, %0; ldmxcsr %1; vcvtph2ps %0, %0"
+               : "=&x"(half), "+m"(saved)
+               : "m"(kFlushing), "x"(0x1p-20F));
+#endif
+  return half == 0;
+}
+
 // Empty if they agree.
 std::string difference(const Array& got, const Sums& expected) {
   if (got.dtype != expected.dtype || got.shape != expected.shape) {
@@ -56,7 +70,7 @@ std::string difference(const Array& got, const Sums& expected) {
   double absolute = got.dtype == DType::kUint8 ? 0 : kFloat32Error * largest + 0x1p-120;
   double relative = got.dtype == DType::kBfloat16 ? 0x1p-8 : 0;
   if (got.dtype == DType::kFloat16) {
-    absolute += 0x1p-24;
+    absolute += emulator_flushes_float16() ? 0x1p-14 : 0x1p-24;
     relative = 0x1p-11;
   }
   for (int64_t i = 0; i < got.size(); ++i) {
