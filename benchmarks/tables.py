@@ -100,7 +100,8 @@ def _models(rows: Sequence[Row], _: Row) -> str:
         ),
     )
     long_runs = [
-        f"Fused `{row['name'].split(',')[0]}` runs {run['tokens']} tokens in {_ms(run['seconds'])} ms and {_mib(run['peak_bytes'])} MiB."
+        f"Fused `{row['name'].split(',')[0]}` runs {run['tokens']} tokens "
+        f"in {_ms(run['seconds'])} ms and {_mib(run['peak_bytes'])} MiB."
         for row in rows
         if (run := row.get("long"))
     ]
