@@ -26,16 +26,16 @@ class Call;
 struct Operator {
   struct Input {
     std::string_view name;
-    std::string_view alias = {};  // what ortops.torch calls it, if that differs
+    std::string_view alias;  // what ortops.torch calls it, if that differs
   };
   struct Output {
     std::string_view name;
-    std::optional<DType> dtype = {};  // the type of the first input, if not given
+    std::optional<DType> dtype;  // the type of the first input, if not given
   };
   struct Setting {
     std::string_view name;
     Attribute fallback;
-    std::string_view alias = {};
+    std::string_view alias;
   };
 
   const char* name;

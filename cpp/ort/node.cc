@@ -68,7 +68,7 @@ class SessionHost final : public Host {
     return kCores;
   }
 
- private:
+ protected:
   void spread(int64_t slots, void (*slot)(void*), void* context) override {
     std::pair bound(slot, context);
     const auto call = [](void* data, size_t) {
@@ -78,6 +78,7 @@ class SessionHost final : public Host {
     check(api_, api_.KernelContext_ParallelFor(context_, call, slots, 0, &bound));
   }
 
+ private:
   const OrtApi& api_;
   OrtKernelContext* context_;
   size_t inputs_ = 0;

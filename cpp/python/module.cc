@@ -51,7 +51,7 @@ class PythonHost final : public Host {
 
   [[nodiscard]] int64_t limit() const override { return threads_; }
 
- private:
+ protected:
   void spread(int64_t slots, void (*slot)(void*), void* context) override {
     std::pair bound(slot, context);
     const auto call = [](int64_t, int64_t, void* data) {
@@ -61,6 +61,7 @@ class PythonHost final : public Host {
     if (parallel_for_(0, slots, 1, call, &bound) != 0) throw std::runtime_error("PyTorch's thread pool failed");
   }
 
+ private:
   py::object allocator_;
   ParallelFor parallel_for_;
   int64_t threads_;

@@ -15,10 +15,9 @@ constexpr int64_t kBypassBytes = int64_t{32} << 20;
 
 void stream(const float* from, int64_t count, float* to, float factor) {
   const Vec scale = splat(factor);
-  const auto ordinary = [&](int64_t begin, int64_t end) {
-    for_each_vector(end - begin, [&](int64_t i, auto lanes) ORTOPS_INLINE {
-      lanes.store(lanes.load(from + begin + i) * scale, to + begin + i);
-    });
+  const auto ordinary = [&](int64_t first, int64_t length) {
+    for_each_vector(length, [&](int64_t i, auto lanes)
+                                ORTOPS_INLINE { lanes.store(lanes.load(from + first + i) * scale, to + first + i); });
   };
   constexpr int64_t kLine = kCacheLine / sizeof(float);
   const int64_t begin =
@@ -26,7 +25,7 @@ void stream(const float* from, int64_t count, float* to, float factor) {
   const int64_t end = begin + (count - begin) / kLine * kLine;
   ordinary(0, begin);
   for (int64_t i = begin; i < end; i += kLanes) hn::Stream(load(from + i) * scale, kF, to + i);
-  ordinary(end, count);
+  ordinary(end, count - end);
 }
 
 // [outer, length, inner] to [outer, inner].

@@ -99,7 +99,7 @@ void mask_bytes(const Dropout& dropout, uint64_t first, int64_t count, uint8_t* 
 }
 
 void mask_words(const Dropout& dropout, const uint64_t* firsts, int64_t rows, uint64_t* words) {
-  constexpr int64_t kMost = 64 * 9 + kBatch;
+  constexpr int64_t kMost = int64_t{64} * 9 + kBatch;
   // A row that starts inside a byte spills into a ninth.
   const int64_t per_row = std::all_of(firsts, firsts + rows, [](uint64_t first) { return first % 8 == 0; }) ? 8 : 9;
   uint64_t counters[kMost];

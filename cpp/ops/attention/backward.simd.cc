@@ -198,7 +198,7 @@ void add_to_bias(const float* gradient, int64_t rows, Range keys, Matrix to) {
     for (int64_t r = 0; r < rows; ++r) {
       column = column + lanes.load(gradient + r * kTile + keys.begin + i);
       if (to.row_stride == 0 && r + 1 < rows) continue;
-      float* target = to.at(r, keys.begin + i).as<float>();
+      auto* target = to.at(r, keys.begin + i).as<float>();
       if (to.column_stride != 0) {
         lanes.store(lanes.load(target) + column, target);
       } else if (to.row_stride != 0) {

@@ -184,7 +184,7 @@ void run_forward(Call& call) {
 }
 
 Tensor bias_output(Call& call) {
-  const Tensor output = call.output("grad_bias", call.input("bias").shape);
+  Tensor output = call.output("grad_bias", call.input("bias").shape);
   if (!output.present()) return output;
   Dims shape = output.shape;
   shape.insert(shape.begin(), 4, 1);

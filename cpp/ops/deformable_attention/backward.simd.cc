@@ -46,7 +46,7 @@ HWY_NOINLINE void scatter(const Scatter job) {
         shares[corner] = splat(job.shares[at]);
         dots[corner] = zeros();
       }
-      for_each_vector(job.channels, [&](int64_t c, auto lanes) ORTOPS_INLINE {
+      for_each_vector(job.channels, [&](int64_t c, [[maybe_unused]] auto lanes) ORTOPS_INLINE {
         const Vec incoming = load(grad + c);
         HWY_UNROLL(4)
         for (int corner = 0; corner < kCorners; ++corner) {

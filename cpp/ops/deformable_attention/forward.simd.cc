@@ -133,7 +133,7 @@ void deformable_attention(const DeformableArgs& args, Threads& threads) {
   const Buffer<std::byte> copies(wave, head_bytes);
   const int64_t strips = ceil_div(head_bytes, kPackedBytesPerTask);
   const double head_cycles =
-      static_cast<double>(in.queries() * in.points()) * static_cast<double>(8 + in.channels() / 2);
+      static_cast<double>(in.queries() * in.points()) * (8 + static_cast<double>(in.channels()) / 2);
 
   for (int64_t first = 0; first < all_heads; first += wave) {
     const int64_t heads = std::min(wave, all_heads - first);
