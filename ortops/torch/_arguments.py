@@ -64,7 +64,7 @@ def int64(operator: str, name: str, value: Any) -> int:
         if not isinstance(value, numbers.Integral):
             raise TypeError(f"{operator}: {name}: expected an integer, got {type(value).__name__}")
         value = int(value)
-    number: int = value  # type: ignore[assignment]
+    number: int = value
     if not -(2**63) <= number < 2**64:
         raise ValueError(f"{operator}: {name}: expected an integer of 64 bits, got {number}")
     return number - 2**64 if number >= 2**63 else number

@@ -78,7 +78,7 @@ class Operator:
     def _refuse_tangents(self, arguments: Arguments) -> None:
         """PyTorch would drop them in silence, which reads as a derivative of zero."""
         tensors = (arguments[name] for name in self._inputs if arguments[name] is not None)
-        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):  # type: ignore[no-untyped-call]
             raise NotImplementedError(
                 f"{self._name}: forward-mode derivatives are not supported; float64 inputs take a form that has them"
             )

@@ -138,7 +138,7 @@ def deformable_attention(a: Arguments) -> Tensor:
     padded = torch.cat([value, value.new_zeros(batch, heads, 1, channels)], 2)
 
     def inside(position: Tensor) -> Tensor:
-        return ((position > -1) & (position < sides)).all(-1)
+        return torch.all((position > -1) & (position < sides), -1)
 
     def read(pixel: Tensor, counts: Tensor, share: Tensor) -> Tensor:
         index = torch.where(counts, starts[levels] + pixel[..., 1].long() * sides[:, 0] + pixel[..., 0].long(), pixels)
