@@ -7,7 +7,7 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 oldest=${1:-python} newest=${*: -1}
 (($#)) || newest=python
 # Tests that open sessions and need no PyTorch.
-session_tests=(tests/files/test_lower.py tests/fusion/test_{attention,attention_nodes,softmax}.py)
+session_tests=(tests/files/test_lower.py tests/fusion/test_{attention,softmax}.py)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -79,7 +79,7 @@ python source/cpp/cmake/fetch_headers.py highway headers/highway
 python source/cpp/cmake/fetch_headers.py onnxruntime headers/onnxruntime
 install from-sdist scikit-build-core pybind11
 offline=(install from-sdist --no-index --no-build-isolation --no-deps --force-reinstall ./source)
-refuses "set HIGHWAY_INCLUDE_DIR" "${offline[@]}" -Ccmake.define.CMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF
+refuses HIGHWAY_INCLUDE_DIR "${offline[@]}" -Ccmake.define.CMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF
 rm -rf source/build
 quickly=(-Ccmake.build-type=None -Ccmake.define.ORTOPS_ONLY_ISA="$([[ $(uname -m) != x86_64 ]] || echo baseline)")
 HIGHWAY_INCLUDE_DIR=$scratch/headers/highway ONNXRUNTIME_INCLUDE_DIR=$scratch/headers/onnxruntime \

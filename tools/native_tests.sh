@@ -8,7 +8,7 @@ kind=$1 depth=$2 isa=${3:-}
 name=${kind/#emulate/release}
 [[ $name != release ]] || name=release-$(uname -m)
 folder=build/$name${isa:+-$isa}
-compiler=${CXX:-c++}
+compiler=${CXX:-g++}
 
 fail() { echo "$1" >&2; exit 1; }
 need() { command -v "$1" >/dev/null || fail "'$1' was not found (Debian: apt install $2)."; }

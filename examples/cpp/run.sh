@@ -12,6 +12,6 @@ runtime=$(python -c 'import onnxruntime; print(onnxruntime.__path__[0])')
 ln -sf "$runtime"/capi/libonnxruntime.so.1.* libonnxruntime.so.1
 [[ -d include ]] || python "$here/../../cpp/cmake/fetch_headers.py" onnxruntime include
 
-"${CXX:-c++}" -std=c++17 -isystem include/onnxruntime/core/session "$here/run_model.cc" libonnxruntime.so.1 \
+"${CXX:-g++}" -std=c++17 -isystem include/onnxruntime/core/session "$here/run_model.cc" libonnxruntime.so.1 \
   -Wl,-rpath,"$PWD" -o run_model
 ./run_model ./libortops.so fast.onnx
