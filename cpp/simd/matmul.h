@@ -10,7 +10,7 @@ namespace ortops::ORTOPS_ISA {
 // C[rows, columns] = A[rows, depth] B[depth, columns], or C += that. `columns` is a whole number of vectors.
 //
 // A is read one element at a time, so swapping its strides transposes it for free. Each element of the product is
-// summed in the order of `depth`, from zero, however the block is cut into register tiles.
+// summed in an order that `depth` alone decides, however the block is cut into register tiles.
 struct Product {
   const float* a;
   int64_t a_row_stride;

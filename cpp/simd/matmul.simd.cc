@@ -11,6 +11,8 @@ namespace {
 // A register tile holds rows x vectors sums, one row of B and one element of A; without FMA, a product too.
 constexpr int kMostVectors = kRegisters / 8;
 constexpr int kSumRegisters = kRegisters * 3 / 4;
+// The rounding error of one chain of additions grows with its length, and large logits magnify it.
+constexpr int64_t kLongestSum = 64;
 // Each row of A takes a general register.
 constexpr int most_rows(int vectors) { return std::min(8, kSumRegisters / vectors); }
 
@@ -117,13 +119,23 @@ void multiply(const Product& p) {
     for (int64_t r = 0; r < p.rows && !p.accumulate; ++r) std::fill_n(p.c + r * p.c_stride, p.columns, 0.0F);
     return;
   }
+  const int64_t runs = ceil_div(p.depth, kLongestSum);
+  const int64_t run_depth = runs == 1 ? p.depth : ceil_div(p.depth, runs);
   for (int64_t column = 0; column < p.columns;) {
     const int64_t left = (p.columns - column) / kLanes;
     // Likewise, the last two panels share what is left.
     const int64_t vectors = left > kMostVectors && left < int64_t{2} * kMostVectors
                                 ? (left + 1) / 2
                                 : std::min<int64_t>(left, kMostVectors);
-    with_constant<kMostVectors>(vectors, [&](auto k) { multiply_panel<k()>(p, column); });
+    for (int64_t run = 0; run < runs; ++run) {
+      const int64_t begin = run * run_depth;
+      Product part = p;
+      part.a += begin * p.a_depth_stride;
+      part.b += begin * p.b_stride;
+      part.depth = std::min(run_depth, p.depth - begin);
+      part.accumulate = p.accumulate || run > 0;
+      with_constant<kMostVectors>(vectors, [&](auto k) { multiply_panel<k()>(part, column); });
+    }
     column += vectors * kLanes;
   }
 }

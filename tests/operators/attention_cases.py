@@ -108,6 +108,7 @@ RULES = {
     "window-causal-cache": {"q": 67, "k": 200, "window": (40, 9), **CACHE},
     **{f"scale-{scale}": {"scale": scale} for scale in (0.0, -0.3, 1.0)},
     "sharp": {"k": 200, "gain": 12},
+    **{f"sharp-width-{d}-of-{q}": {"b": 1, "q": q, "k": 200, "d": d, "gain": 30} for q, d in ((70, 256), (5, 512))},
     "rising": {"k": 300, "attn_mask": ramp(300, 0.25)},
     "rising-slowly": {"k": 300, "attn_mask": ramp(300, 0.05)},
     "falling": {"k": 300, "attn_mask": ramp(300, -0.5)},
