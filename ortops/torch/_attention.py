@@ -16,6 +16,7 @@ from ortops.torch._operator import Arguments, Gradient, Operator
 
 _NAME = ATTENTION.name
 _HEADS = ("query", "key", "value")
+_SMALLEST_FLOAT32 = torch.finfo(torch.float32).tiny  # a smaller soft cap would reach the kernel as 0, which means none
 
 
 def _outputs(a: Arguments) -> list[tuple[Sequence[int], torch.dtype]]:
@@ -84,7 +85,7 @@ def attention(
     _arguments.expect_dense_or_none(_NAME, attn_mask=attn_mask, alibi_slopes=alibi_slopes, sinks=sinks)
     if (dtype := _arguments.autocast_dtype(query)) is not None:
         query, key, value = (_arguments.autocast(tensor, dtype) for tensor in (query, key, value))
-        attn_mask = None if attn_mask is None else _arguments.autocast(attn_mask, dtype)
+        attn_mask = None if attn_mask is None else _autocast_mask(attn_mask, dtype)
     options = {
         **_score_rules(scale, softcap, is_causal, window, align),
         **_arguments.randomness(_NAME, _arguments.probability(_NAME, "dropout_p", dropout_p), seed, offset),
@@ -104,10 +105,18 @@ def attention(
     return _dense((query, key, value), attn_mask, layout, options)
 
 
+def _autocast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casting an expanded view would write every element of it."""
+    if mask.requires_grad or _arguments.is_tracing():
+        return _arguments.autocast(mask, dtype)
+    distinct = mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride())]
+    return _arguments.autocast(distinct, dtype).expand(mask.shape)
+
+
 def _score_rules(scale: Any, softcap: Any, is_causal: bool, window: Any, align: str) -> dict[str, Any]:
     if align not in ("top_left", "bottom_right"):
         raise ValueError(f"{_NAME}: align: expected 'top_left' or 'bottom_right', got {align!r}")
-    if softcap is not None and not 0 < _arguments.real(_NAME, "softcap", softcap) < math.inf:
+    if softcap is not None and not _SMALLEST_FLOAT32 <= _arguments.real(_NAME, "softcap", softcap) < math.inf:
         raise ValueError(f"{_NAME}: softcap: expected a positive finite number or None, got {softcap}")
     if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise ValueError(f"{_NAME}: window: expected (left, right), got {window!r}")
@@ -182,7 +191,7 @@ def _dense(heads: Sequence[Tensor], mask: Tensor | None, layout: str, options: A
         output = _run(heads, [BSHD] * 3, options)
     else:
         # As in PyTorch, results are laid out like their sources, so merging the heads afterwards copies nothing.
-        swapped = [not _arguments.is_tracing() and 0 < tensor.stride(1) < tensor.stride(2) for tensor in heads]
+        swapped = [not _arguments.is_exporting() and 0 < tensor.stride(1) < tensor.stride(2) for tensor in heads]
         heads = [tensor.transpose(1, 2) if swap else tensor for tensor, swap in zip(heads, swapped, strict=True)]
         output = _run(heads, [BSHD if swap else BHSD for swap in swapped], options)
         output = output.transpose(1, 2) if swapped[0] else output

@@ -42,18 +42,24 @@ def dropout(
 ) -> Tensor:
     """`F.dropout`. A packed `mask`, as `dropout_mask` makes them, may stand in for the seed."""
     name = DROPOUT.name
-    _arguments.expect_dense(name, input=input)
-    _arguments.expect_dense_or_none(name, mask=mask)
     p = _arguments.probability(name, "p", p)
     if mask is not None and seed is not None:
         raise ValueError(f"{name}: expected a seed or a mask, got both")
     if not training or (p == 0 and mask is None):
         return input
+    _arguments.expect_dense(name, input=input)
+    _arguments.expect_dense_or_none(name, mask=mask)
     if mask is None:
         output: Tensor = FORWARD(input=input, **_arguments.randomness(name, p, seed, offset))
     else:
         output = FORWARD(input=input, mask=mask.contiguous(), use_mask=1, dropout_p=p)
-    return input.copy_(output) if inplace else output
+    if inplace:
+        return input.copy_(output)
+    if _arguments.is_exporting() or input.is_contiguous():
+        return output
+    # As in PyTorch, a permuted input, such as a channels-last one, keeps its order in memory.
+    like_input = torch.empty_like(input)
+    return output if like_input.is_contiguous() else like_input.copy_(output)
 
 
 class Dropout(nn.Dropout):

@@ -59,6 +59,8 @@ class Operator:
         if self._plain is None or (first.is_cpu and first.dtype != torch.float64):
             if forward_ad._current_level >= 0:
                 self._refuse_tangents(arguments)
+            if not is_tracing() and torch._C._are_functorch_transforms_active():
+                self._refuse_func_grad(arguments)
             return self.op(*arguments.values())
         if not is_tracing():
             inputs, attributes = self._split(tuple(arguments.values()))
@@ -82,6 +84,12 @@ class Operator:
             raise NotImplementedError(
                 f"{self._name}: forward-mode derivatives are not supported; float64 inputs take a form that has them"
             )
+
+    def _refuse_func_grad(self, arguments: Arguments) -> None:
+        """PyTorch's own error for a custom operator names neither it nor the cause."""
+        tensors = (arguments[name] for name in self._inputs if arguments[name] is not None)
+        if any(torch._C._functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad for tensor in tensors):
+            raise NotImplementedError(f"{self._name}: torch.func's derivatives are not supported; use torch.autograd")
 
     def named(self, positional: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self._defaults, positional, strict=True))

@@ -38,7 +38,7 @@ def _mask_bytes(a: Arguments, shape: Sequence[Any]) -> Tensor:
 def _drop(values: Tensor, p: float, packed: Tensor, index: Tensor | None = None) -> Tensor:
     if index is None:
         index = torch.arange(values.numel(), device=values.device).reshape(values.shape)
-    if p == 1:
+    if p >= 1 - 2**-25:  # 1 in float32
         return torch.where(index < 0, values, 0)
     byte = packed.to(values.device)[index // 8].long()
     return torch.where(byte // 2 ** (index % 8) % 2 == 1, values / (1 - _scalar(p, values)), 0)
