@@ -101,6 +101,10 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise ValueError(f"{label} is not a valid ONNX model: {cause}") from error
+    # The standard domain has two names. onnx-ir settles on one for the nodes, but not for the imports.
+    for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
+        if "ai.onnx" in imports:
+            imports.setdefault("", imports.pop("ai.onnx"))
     _check_connected(model, label)
     return model
 

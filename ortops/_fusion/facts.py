@@ -39,7 +39,7 @@ class Facts:
         self._model = model
         self._known: dict[ir.Value, _Fact] = {}
         self._symbols: dict[Hashable, Dim] = {}
-        self._calling: set[ir.OperatorIdentifier] = set()
+        self._calls: list[ir.Node] = []
         self.learn(model.graph)
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
@@ -86,6 +86,10 @@ class Facts:
         """A size that has no formula. The same key gives the same symbol, and no key gives a new one."""
         return self._symbols.setdefault(key or object(), symbol(f"{len(self._symbols)}"))
 
+    def local_unknown(self, *key: Hashable) -> Dim:
+        """As `unknown`, for a key that means something else in each call of a function."""
+        return self.unknown(*self._calls, *key)
+
     def opset(self, node: ir.Node) -> int:
         return node.version or self._model.opset_imports.get(node.domain, 1)
 
@@ -127,7 +131,7 @@ class Facts:
         if isinstance(size, int):
             return size if size >= 0 else self.unknown()
         # Some converters write a placeholder for every size that they do not know.
-        return self.unknown() if size.value in (None, "", "?", "-1", "None") else self.unknown("named", size.value)
+        return self.unknown() if size.value in (None, "", "?", "-1", "None") else self.local_unknown(size.value)
 
     def _infer(self, node: ir.Node) -> Sequence[_Fact]:
         op = op_of(node)
@@ -196,14 +200,14 @@ class Facts:
                 return carried
 
     def _call(self, node: ir.Node, function: ir.Function) -> Sequence[_Fact]:
-        if function.identifier() in self._calling:
+        if any(call.op_identifier() == function.identifier() for call in self._calls):
             return ()
-        self._calling.add(function.identifier())
         for index, formal in enumerate(function.inputs):
             actual = optional_input(node, index)
             self._known[formal] = replace(self._fact(actual), content=self.content(actual)) if actual else _Fact()
+        self._calls.append(node)
         self.learn(function)
-        self._calling.remove(function.identifier())
+        self._calls.pop()
         return [self._fact(value) for value in function.outputs]
 
     def _ask_onnx(self, node: ir.Node) -> Sequence[_Fact]:

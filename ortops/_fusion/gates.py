@@ -118,7 +118,11 @@ def _factor(step: Step, queries: Dim, keys: Dim, bottom_right: bool | None) -> G
         return None
     limits = [unknown for unknown in found if isinstance(unknown, Limit)]
     flags = [unknown for unknown in found if not isinstance(unknown, Limit)]
-    aligned = _align(limits, keys - queries, bottom_right)
+    # A mask of queries by queries also suits a cache, if there is one query: it is then broadcast over all keys.
+    may_spread = not isinstance(queries, int) and any(one.keys == one.queries == queries != keys for one in limits)
+    if may_spread and bottom_right is False:
+        return None
+    aligned = _align(limits, keys - queries, True if may_spread else bottom_right)
     if aligned is None or len(flags) > _MAX_FLAGS:
         return None
     bottom_right, offsets = aligned
@@ -140,6 +144,8 @@ def _factor(step: Step, queries: Dim, keys: Dim, bottom_right: bool | None) -> G
     if visible.sum() != (last - first + 1) * 2 ** (len(flags) - len(required)):
         return None
     band = Band(-int(distances[first - 1]) - 1 if first else OPEN, int(distances[last]))
+    if may_spread and (band.left != OPEN or band.right < 0):
+        return None
     return Gate(
         band if band == Band() else band._replace(bottom_right=bottom_right),
         tuple(cut(*flags[i]) if is_set else apply("Not", cut(*flags[i])) for i, is_set in required.items()),

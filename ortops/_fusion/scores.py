@@ -54,7 +54,7 @@ def read_scores(
             if fill is None:
                 raise NearMissError("it fills scores with something other than a constant")
             visible = condition if node.inputs[1] is before else apply("Not", condition)
-            found.steps.insert(0, Step(visible, fill * scale))
+            found.steps.insert(0, Step(visible, scalar(fill * scale, ir.DataType.FLOAT).number))
         elif op in ("Mul", "Div") and len(others) == 1:
             found.factors.append(_factor(reader.operand(others[0], view, dtype), op))
         elif op == "Max" and is_plain and not found.steps and floor is None and _is_floor(facts, others, scale):

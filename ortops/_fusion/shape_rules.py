@@ -104,7 +104,7 @@ def _sizes(facts: Facts, value: ir.Value | None) -> list[Dim | None]:
 
 def _requested(facts: Facts, value: ir.Value) -> Shape:
     sizes = enumerate(_sizes(facts, value))
-    return tuple(facts.unknown(value, axis) if size is None else size for axis, size in sizes)
+    return tuple(facts.local_unknown(value, axis) if size is None else size for axis, size in sizes)
 
 
 def _same(facts: Facts, node: ir.Node) -> list[Shape]:

@@ -14,6 +14,7 @@ from ortops._fusion.masks import SWALLOWS
 from ortops._fusion.nodes import FLOATS, only_reader, op_of, operand
 from ortops._fusion.operands import constant_scale
 from ortops._fusion.scores import after_nan_guard, is_over_last_axis
+from ortops._fusion.term_reader import TermReader
 from ortops._operators.softmax_dropout import SOFTMAX_DROPOUT
 
 # Shorter rows do not fill the kernel's vectors, and ONNX Runtime's own nodes are as fast.
@@ -36,7 +37,7 @@ def fuse(editor: Editor, softmax: ir.Node) -> None:
             inner.append(scores)
             scores, inputs["bias"] = added
             g.absorbed.append("bias")
-        elif node is not None and (filled := _filled(facts, node)) is not None:
+        elif node is not None and (filled := _filled(facts, editor.analysis(TermReader), node)) is not None:
             inner.append(scores)
             scores, fill = filled
             visible = operand(node) if node.inputs[1] is scores else g.Not(operand(node))
@@ -74,10 +75,17 @@ def _added(facts: Facts, node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
     return pairs[0]
 
 
-def _filled(facts: Facts, node: ir.Node) -> tuple[ir.Value, float] | None:
+def _filled(facts: Facts, reader: TermReader, node: ir.Node) -> tuple[ir.Value, float] | None:
     """Scores and constant of a `Where` that hides as adding the constant would."""
     for index in (1, 2) if op_of(node) == "Where" else ():
         scores, fill = operand(node, index), facts.scalar(operand(node, 3 - index))
         if fill is not None and fill <= SWALLOWS and facts.shape(scores) == facts.shape(node.outputs[0]):
-            return scores, fill
+            return (scores, fill) if fill == -math.inf or not _may_be_masked(facts, reader, scores) else None
     return None
+
+
+def _may_be_masked(facts: Facts, reader: TermReader, scores: ir.Value) -> bool:
+    """A finite fill levels what an earlier mask hid, where a sum would hide it twice."""
+    while (node := scores.producer()) is not None and (scaled := constant_scale(facts, node)) is not None:
+        scores = scaled[0]
+    return node is not None and not reader.is_moderate(scores)

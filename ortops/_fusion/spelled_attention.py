@@ -30,6 +30,7 @@ _UNARY = RESHAPES | {
     "CastLike",
     "Tanh",
     "Clip",
+    "Concat",
     "Div",
     "Sub",
     "QuantizeLinear",

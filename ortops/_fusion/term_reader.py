@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 import onnx_ir as ir
@@ -11,11 +12,13 @@ from ortops._fusion import folding, views
 from ortops._fusion.dims import Dim, at_most, static
 from ortops._fusion.editor import NearMissError
 from ortops._fusion.facts import Facts, stored_tensor
+from ortops._fusion.gates import Step, as_gate
 from ortops._fusion.nodes import COMPARISONS, attribute, op_of, operand, operands, optional_input
 from ortops._fusion.ramps import MAX_DEPTH, Ramps
 from ortops._fusion.shape_rules import slice_bounds
 from ortops._fusion.terms import BOOL, KEY, QUERY, Cut, Term, apply, cut, limit, scalar
 from ortops._fusion.views import Part, View
+from ortops._operators.attention import OPEN
 
 # Scores and position biases are far smaller than this, and the constants that hide keys are larger.
 _MODERATE = 1e3
@@ -48,30 +51,46 @@ class TermReader:
         if term.number is not None:
             return not abs(term.number) < _MODERATE
         if term.source is not None:
-            return not self._is_moderate(term.source[0], 0)
+            return not self.is_moderate(term.source[0])
         return term.dtype.is_floating_point() and (not term.args or any(map(self.may_hide, term.args)))
 
-    def _is_moderate(self, value: ir.Value, depth: int) -> bool:
+    def is_moderate(self, value: ir.Value, depth: int = 0) -> bool:
+        """Whether a tensor holds nothing like the constants that hide keys."""
         if value not in self._moderate:
             node, dtype, array = value.producer(), self._facts.dtype(value), self._facts.constant(value)
             if array is None and (tensor := stored_tensor(value)) is not None:
                 array = tensor.numpy()
             if array is not None:
                 moderate = array.size == 0 or -_MODERATE < float(array.min()) <= float(array.max()) < _MODERATE
-            elif op_of(node) in _BOUNDED_LIKE_SCORES or (dtype is not None and not dtype.is_floating_point()):
+            elif dtype is not None and not dtype.is_floating_point():
+                moderate = not self._has_large_integer(node, depth)
+            elif op_of(node) in _BOUNDED_LIKE_SCORES:
                 moderate = True
             elif node is None or depth > MAX_DEPTH:
                 moderate = False
             elif op_of(node) in _KEEPS_MAGNITUDE or views.moves_elements(self._facts, node):
-                moderate = self._is_moderate(operand(node), depth + 1)
+                moderate = self.is_moderate(operand(node), depth + 1)
             elif op_of(node) == "ConstantOfShape":
                 moderate = "value" not in node.attributes or abs(attribute(node, "value").numpy().item()) < _MODERATE
             else:
                 is_plain = op_of(node) in ("Add", "Sub", "Mul", "Where", "Concat", "Max", "Min", "Pad")
                 is_plain = is_plain or (op_of(node) == "Div" and abs(self._facts.scalar(operand(node, 1)) or 0) >= 1)
-                moderate = is_plain and all(self._is_moderate(v, depth + 1) for v in operands(node))
+                moderate = is_plain and all(self.is_moderate(v, depth + 1) for v in operands(node))
             self._moderate[value] = moderate
         return self._moderate[value]
+
+    def _has_large_integer(self, node: ir.Node | None, depth: int) -> bool:
+        """Integers are flags and positions, unless a mask's constant went into them, as in `(real - 1) * 10000`."""
+        if node is None or depth > MAX_DEPTH:
+            return False
+        if op_of(node) in ("Add", "Sub", "Mul", "Where"):
+            sources = operands(node)
+        elif op_of(node) in _KEEPS_MAGNITUDE or views.moves_elements(self._facts, node):
+            sources = [operand(node)]
+        else:
+            return False
+        is_position = [(ramp := self._ramps.of(value)) is not None and not ramp.is_uniform for value in sources]
+        return not all(skip or self.is_moderate(v, depth + 1) for v, skip in zip(sources, is_position, strict=True))
 
     def _read(self, value: ir.Value, view: View, dtype: ir.DataType, depth: int) -> Term:
         if (value, view) not in self._terms:
@@ -108,6 +127,8 @@ class TermReader:
             return self._slice(node, view, depth)
         if op == "Trilu":
             return self._triangle(node, view, depth)
+        if op == "Concat":
+            return self._behind_cache(node, view, depth)
         if op not in folding.ELEMENTWISE and op != "CastLike":
             return self._input(operand(node), views.backward(facts, node, view), depth) if node.inputs else None
         args = []
@@ -147,6 +168,26 @@ class TermReader:
             cuts.append(Cut(role, *bounds, (operand(node, 1), operand(node, 2), index)))
         whole = self._input(operand(node), tuple(wider), depth)
         return whole and cut(whole, cuts)
+
+    def _behind_cache(self, node: ir.Node, view: View, depth: int) -> Term | None:
+        """A causal mask of the new keys, behind a block that shows all cached ones."""
+        axis, sizes = attribute(node, "axis") % max(len(view), 1), {p.role: p.size for parts in view for p in parts}
+        shapes = [shape for shape in map(self._facts.shape, operands(node)) if shape and len(shape) == len(view)]
+        if len(shapes) != 2 or len(node.inputs) != 2 or QUERY not in sizes or _role(view, view[axis]) != KEY:
+            return None
+        cached, new = (shape[axis] for shape in shapes)
+        block, mask = (
+            self._input(value, (*view[:axis], *views.named(KEY, [size]), *view[axis + 1 :]), depth)
+            for value, size in zip(operands(node), (cached, new), strict=True)
+        )
+        if block is None or mask is None or block.number is None or (mask.dtype != BOOL and block.number != 0):
+            return None
+        step = Step(mask if block.number else apply("Not", mask), -math.inf) if mask.dtype == BOOL else Step(mask)
+        gate = as_gate(step, sizes[QUERY], new, bottom_right=False)
+        if gate is None or gate.flags or len(gate.levels) != 1 or gate.band.left != OPEN or gate.band.right < -1:
+            return None
+        hidden = scalar(not block.number if mask.dtype == BOOL else min(gate.levels), mask.dtype)
+        return apply("Where", limit(cached + gate.band.right, sizes[QUERY], sizes[KEY]), block, hidden)
 
     def _triangle(self, node: ir.Node, view: View, depth: int) -> Term | None:
         diagonal = self._facts.sizes(optional_input(node, 1)) if optional_input(node, 1) else [0]

@@ -7,9 +7,21 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+import ortops
 from ortops._fusion import Report, fuse_model
 from ortops._fusion.report import Fused, NearMiss
-from tests.fusion.graphs import PRODUCT, QKV, SIZES, assert_same_results, feeds_for, fires, fuse, graph, is_left_alone
+from tests.fusion.graphs import (
+    POSITIONS,
+    PRODUCT,
+    QKV,
+    SIZES,
+    assert_same_results,
+    feeds_for,
+    fires,
+    fuse,
+    graph,
+    is_left_alone,
+)
 
 PLAIN = f"{PRODUCT} p = Softmax<axis=3>(s) y = MatMul(p, v)"
 
@@ -36,6 +48,14 @@ def test_other_nodes_mean_the_same_at_the_new_opset(opset, other):
 
 def test_an_old_softmax_flattens_from_axis_1_by_default():
     assert "another axis" in is_left_alone(graph(f"{PRODUCT} p = Softmax(s) y = MatMul(p, v)", opset=11))[0]
+
+
+def test_the_standard_domain_under_its_long_name():
+    model = graph(f"{PLAIN} z = ReduceMean<axes=[1]>(y)", QKV, "float[?,?,?,?] z", opset=13)
+    model.opset_import[0].domain = "ai.onnx"
+    fused, report = ortops.fuse(model)
+    assert report.counts == {"Attention": 1}
+    assert_same_results(model, fused, [feeds_for(model, SIZES[0])])
 
 
 def test_an_opset_that_is_too_old_is_named():
@@ -93,6 +113,22 @@ def test_attention_that_is_spread_over_functions():
         "kt = Transpose<perm=[0,1,3,2]>(k) s = local.times(q, kt) p = local.normalise<along=3>(s) y = local.times(p, v)"
     )
     fires(graph(body, functions=functions))
+
+
+def test_two_calls_of_a_function_give_different_sizes():
+    functions = _function("repeat", "(x, n) => (y)", "y = Tile(x, n)")
+    body = f"""q = local.repeat(x, few) k = local.repeat(x, many) {PRODUCT} {POSITIONS} past = Sub(keys, queries)
+        at = Add(i, past) shown = LessOrEqual(j, at) masked = Where(shown, s, lowest)
+        y = Softmax<axis=-1>(masked) z = MatMul(y, k)"""
+    model = graph(body, "float[1,2,2,8] x, int64[4] few, int64[4] many", "float[?,?,?,?] z", functions=functions)
+    feeds = {**feeds_for(model, {}), "few": np.array([1, 1, 2, 1]), "many": np.array([1, 1, 4, 1])}
+    assert_same_results(model, fuse(model).model, [feeds])
+
+
+def test_attention_with_sinks_is_a_near_miss():
+    body = f"{PRODUCT} all = Concat<axis=3>(s, sinks) p = Softmax<axis=3>(all) some = Slice(p, v0, last, v3)"
+    model = graph(f"{body} y = MatMul(some, v)", f"{QKV}, float[B,2,S,1] sinks", last=[-1])
+    assert is_left_alone(model) == ["its scores pass through Concat"]
 
 
 def test_functions_stay_where_nothing_is_fused():

@@ -168,6 +168,65 @@ def test_a_stored_triangle_that_is_cut_to_size(start):
     assert "triangle" not in [tensor.name for tensor in result.model.graph.initializer]
 
 
+CACHED = "float[B,2,S,8] q, float[B,2,P,8] old"
+WITH_CACHE = f"k = Concat<axis=2>(old, q) v = Neg(k) {PRODUCT} {POSITIONS} qs = Unsqueeze(queries, v0)"
+PREFILL_AND_STEP = [{"B": 2, "S": 5, "P": 0, "T": 5}, {"B": 2, "S": 1, "P": 6, "T": 7}]
+
+
+@pytest.mark.parametrize(
+    ("rule", "absorbed"),
+    [
+        ("shown = LessOrEqual(rows, i)", "causal"),
+        ("part = Slice(triangle, v0, qs, v0) shown = Slice(part, v0, qs, v1)", "causal"),
+        ("shown = Less(rows, i)", "dense mask"),
+        ("d = Sub(rows, i) far = Abs(d) shown = Less(far, i2)", "dense mask"),
+    ],
+)
+def test_a_square_mask_is_broadcast_over_the_cache_for_one_query(rule, absorbed):
+    model = graph(f"{WITH_CACHE} {rule} {hide('lowest', 'fill')} {WEIGHTED}", CACHED, triangle=np.tri(32, dtype=bool))
+    assert fires(model, sizes=PREFILL_AND_STEP).absorbed == {"transposes", absorbed}
+
+
+@pytest.mark.parametrize(
+    ("rule", "block", "absorbed"),
+    [
+        ("LessOrEqual(rows, i)", "zero", {"causal", "padding"}),
+        ("Less(rows, i)", "zero", {"window", "padding"}),
+        ("Equal(rows, i)", "zero", {"dense bias"}),
+        ("LessOrEqual(rows, i)", "minus_2", {"dense bias"}),
+    ],
+)
+def test_a_triangle_behind_a_block_for_the_cache(rule, block, absorbed):
+    body = f"""{WITH_CACHE} {PADDING} shown = {rule} new = Where(shown, zero, lowest)
+        past = Shape<start=2, end=3>(old) size = Concat<axis=0>(qs, past) block = Expand({block}, size)
+        all = Concat<axis=-1>(block, new) penalty = Where(is_real, all, lowest) masked = Add(s, penalty) {WEIGHTED}"""
+    sizes = [*PREFILL_AND_STEP, {"B": 4, "S": 4, "P": 2, "T": 6}]
+    assert fires(graph(body, f"{CACHED}, int64[B,T] real"), sizes=sizes).absorbed == {"transposes", *absorbed}
+
+
+@pytest.mark.parametrize(
+    ("rule", "block", "sides"), [("LessOrEqual", True, "s, lowest"), ("Greater", False, "lowest, s")]
+)
+def test_a_bool_triangle_behind_a_block_for_the_cache(rule, block, sides):
+    body = f"""{WITH_CACHE} new = {rule}(rows, i) past = Shape<start=2, end=3>(old) size = Concat<axis=0>(qs, past)
+        block = Expand(flag, size) all = Concat<axis=1>(block, new) masked = Where(all, {sides}) {WEIGHTED}"""
+    result = fires(graph(body, CACHED, flag=block), sizes=[*PREFILL_AND_STEP, {"B": 1, "S": 4, "P": 2}])
+    assert result.absorbed == {"transposes", "causal"}
+
+
+def test_padding_that_is_worked_out_in_integers_still_hides():
+    rule = f"""{CAUSAL} shown = Identity(causal) real4 = Unsqueeze(real, v12) less = Sub(real4, i1)
+        whole = Mul(less, large) bias = Cast<to=1>(whole)"""
+    hiding = "penalty = Where(shown, zero, minus_1e4) sum = Add(s, penalty) masked = Add(sum, bias)"
+    fires(masked(rule, hiding, large=10000), tolerance=5e-3)
+
+
+def test_a_fill_that_a_later_scale_makes_infinite():
+    body = f"""{PRODUCT} {PADDING} filled = Where(is_real, s, lowest) doubled = Div(filled, half)
+        p = Softmax<axis=-1>(doubled) is_nan = IsNaN(p) guarded = Where(is_nan, zero, p) y = MatMul(guarded, v)"""
+    assert fires(graph(body, PADDED)).attributes["mean_of_hidden_rows"] == 0
+
+
 STATIC = "float[2,2,5,8] q, float[2,2,7,8] k, float[2,2,7,8] v"
 
 

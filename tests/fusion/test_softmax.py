@@ -48,6 +48,8 @@ def test_active_dropout():
         (f"z = Mul(x, half) {SOFTMAX}", INPUTS, ", float[?,?,?,?] z"),
         (f"z = Mul(x, half) {SOFTMAX}", INPUTS.replace("40", "16"), ""),
         (f"z = Where(keep, x, minus_2) {SOFTMAX}", INPUTS, ""),
+        (f"a = Where(keep, lowest, x) b = Mul(a, half) z = Where(keep, lowest, b) {SOFTMAX}", INPUTS, ""),
+        (f"a = Add(x, bias) z = Where(keep, a, lowest) {SOFTMAX}", INPUTS, ""),
         (f"a = MatMul(x, w) z = Add(a, b) {SOFTMAX}", f"{INPUTS}, float[40,40] w, float[40] b", ""),
     ],
 )
