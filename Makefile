@@ -15,7 +15,7 @@ demo: install $(VENV)/.group-demo
 	$(BIN)/python examples/demo.py
 
 test: install $(VENV)/.group-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-large: install $(VENV)/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)

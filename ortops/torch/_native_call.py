@@ -60,10 +60,15 @@ def run(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any]) -
 
 def _address(name: str, tensor: Tensor) -> int:
     address = tensor.data_ptr()
-    # Sharded training frees the storage behind a live tensor.
-    if tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0:
+    count = tensor.numel()
+    if count and not tensor.is_contiguous():
+        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    # Sharded training frees or shrinks the storage behind a live tensor.
+    stored = tensor.untyped_storage().nbytes()
+    if count and stored < (tensor.storage_offset() + count) * tensor.itemsize:
         raise ValueError(
-            f"{name}: expected tensors with data, got one of shape {list(tensor.shape)} whose storage is freed"
+            f"{name}: expected tensors with data, got one of shape {list(tensor.shape)} "
+            f"whose storage has only {stored} bytes"
         )
     return address
 

@@ -184,10 +184,11 @@ def test_tensors_on_two_devices(name):
         ortops.torch.attention(**{**arguments, name: arguments[name].to("meta")})
 
 
-@pytest.mark.parametrize("start", [0, 10])
-def test_a_tensor_whose_storage_was_freed(start):
-    input = z(100)[start:]
-    input.untyped_storage().resize_(0)
+@pytest.mark.parametrize("size", [0, 396])
+@pytest.mark.parametrize("part", [slice(None), slice(10, None), slice(9, None, 10)])
+def test_a_tensor_whose_storage_was_freed_or_shrunk(part, size):
+    input = z(100)[part]
+    input.untyped_storage().resize_(size)
     with pytest.raises(ValueError, match=r"Dropout: expected tensors with data, got .* storage"):
         ortops.torch.dropout(input)
 
