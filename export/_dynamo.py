@@ -50,6 +50,8 @@ def _write(node: ir.Node, inputs: Sequence[Any]) -> Sequence[Any]:
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     if node.domain == DOMAIN:
         outputs = onnxscript.values.Op(_OUR_OPSET, node.op_type, _schema(node))(*inputs, **attributes)
+        if node.outputs[0].shape is not None:
+            outputs.type, outputs.shape = node.outputs[0].type, node.outputs[0].shape
     else:
         outputs = getattr(onnxscript.opset18, node.op_type)(*inputs, **attributes)
     return [outputs] if isinstance(outputs, ir.Value) else list(outputs)

@@ -46,7 +46,7 @@ def scaled_dot_product_attention(
     rank = max(len(_example(tensor)) for tensor in heads)
     query_heads, key_heads, value_heads = ((1, *_example(tensor))[-3] for tensor in heads)
     if isinstance(scale, ir.Value):
-        heads[0], scale = g.Mul(query, g.CastLike(scale, query)), 1.0
+        heads[0], scale = g.Mul(query, g.cast_like(scale, query)), 1.0
     heads = [
         _with_rank(g, tensor, len(_example(source)), max(rank, 4))
         for tensor, source in zip(heads, (query, key, value), strict=True)
@@ -72,9 +72,19 @@ def scaled_dot_product_attention(
         causal=is_causal,
         dropout_p=dropout_p,
     )
+    output.dtype, output.shape = query.dtype, _output_shape(query, key, value)
     if rank > 4:
         return [g.Reshape(output, g.Concat(batch, g.Shape(output, start=1), axis=0), allowzero=1)]
     return [output if rank == 4 else g.Squeeze(output, list(range(4 - rank)))]
+
+
+def _output_shape(*heads: ir.Value) -> ir.Shape:
+    """The node's, as far as it is sure: nothing else can infer it."""
+    query, key, value = ([1, 1, *(tensor.shape or ())] for tensor in heads)
+    is_merged = max(map(len, (query, key, value))) > 2 + 4
+    batch = query[-4] if query[-4] == key[-4] == value[-4] and not is_merged else None
+    count = query[-3] if query[-3] != 1 or key[-3] == value[-3] == 1 else None
+    return ir.Shape([batch, count, query[-2], value[-1]])
 
 
 def _example(tensor: ir.Value) -> Sequence[Any]:
@@ -114,7 +124,7 @@ def _in_standard_operators(
     query, key, value = heads
 
     def number(item: Any) -> ir.Value:
-        return g.CastLike(item if isinstance(item, ir.Value) else g.constant(np.array(item, np.float64)), query)
+        return g.cast_like(item if isinstance(item, ir.Value) else g.constant(np.array(item, np.float64)), query)
 
     factor = g.Reciprocal(g.Sqrt(number(g.size(query, -1)))) if scale is None else number(scale)
     scores = g.MatMul(g.Mul(query, factor), g.Einsum(key, equation="...kd->...dk"))

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnx_ir.tensor_adapters import from_torch_dtype
+from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx import symbolic_helper
 from torch.onnx._internal.torchscript_exporter.registration import registry
@@ -55,8 +55,7 @@ def _export(operator: Operator, g: Any, *values: Any) -> Any:
     outputs = _translate(operator.op, symbolic_for(operator.signature), g, values)
     typed = _output_types(operator, g, values)
     for output, (shape, dtype) in zip(outputs if isinstance(outputs, tuple) else [outputs], typed, strict=True):
-        sizes = [size if isinstance(size, int) else None for size in shape]
-        output.setType(values[0].type().with_dtype(dtype).with_sizes(sizes))
+        _set_type(output, shape, dtype)
     return outputs
 
 
@@ -146,4 +145,12 @@ def _write(g: Any, node: ir.Node, inputs: Sequence[Any]) -> Sequence[Any]:
             attributes[f"{name}_{_SUFFIXES[attribute.type]}"] = attribute.value
     kind = f"{DOMAIN}::{node.op_type}" if node.domain == DOMAIN else node.op_type
     outputs = g.op(kind, *inputs, outputs=len(node.outputs), **attributes)
-    return outputs if isinstance(outputs, tuple) else [outputs]
+    outputs = outputs if isinstance(outputs, tuple) else [outputs]
+    if node.domain == DOMAIN and (shape := node.outputs[0].shape) is not None and node.outputs[0].dtype is not None:
+        _set_type(outputs[0], list(shape), to_torch_dtype(node.outputs[0].dtype))
+    return outputs
+
+
+def _set_type(value: Any, shape: Sequence[Any], dtype: torch.dtype) -> None:
+    sizes = [size if isinstance(size, int) else None for size in shape]
+    value.setType(torch.TensorType.create_from_tensor(torch.empty((), dtype=dtype)).with_sizes(sizes))

@@ -24,5 +24,13 @@ _WITH_SAVED_OUTPUTS = [
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {**core_aten_decompositions(), **get_decompositions(_WITH_SAVED_OUTPUTS)}
+    table[aten.native_layer_norm.default] = _layer_norm
+    # The exporter fails on the `Scalar` forms if the number depends on a dynamic size.
+    table |= {packet.Scalar: packet.Tensor for packet in (aten.add, aten.sub, aten.mul, aten.div)}
     # The exporter knows `empty_like`, and not what it decomposes into.
     return {op: rule for op, rule in table.items() if op.overloadpacket is not aten.empty_like}
+
+
+def _layer_norm(data: torch.Tensor, *arguments: Any) -> Any:
+    """ONNX's operator has float32 statistics whatever its input, so only float32 can keep it."""
+    return NotImplemented if data.dtype == torch.float32 else torch._refs.native_layer_norm(data, *arguments)

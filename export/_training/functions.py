@@ -42,7 +42,7 @@ def gradients(model: nn.Module, args: Any, f: Destination, *, wrt: Sequence[str]
     g, outputs = passes.g, {}
     for name, source in sources.items():
         like = passes.inputs[source]
-        result = passes.gradients.get(source) or g.CastLike(g.ConstantOfShape(g.Shape(like)), like)
+        result = passes.gradients.get(source) or g.cast_like(g.ConstantOfShape(g.Shape(like)), like)
         outputs[f"{name}.grad"] = result, like
     _finish(passes, outputs)
     for weight in weights:

@@ -45,7 +45,7 @@ def draw_from(graph: ir.Graph, key: ir.Value) -> None:
             result = g.Add(g.Mul(result, given.get_float("high", 1.0) - low), low)
         if "dtype" in given or like is None:
             return g.Cast(result, to=given.get_int("dtype", ir.DataType.FLOAT))
-        return g.CastLike(result, like)
+        return g.cast_like(result, like)
 
     for node in list(graph):
         if node.domain == "" and node.op_type in ("Dropout", "Multinomial"):
@@ -64,17 +64,17 @@ def scatter_in_order(graph: ir.Graph) -> None:
         rows = g.ReduceProd(sizes)
         width = g.ReduceProd(g.Slice(g.Shape(data), depth, [2**31]))
         count = g.ReduceProd(g.Shape(indices, end=-1))
-        assert indices is not None and indices.shape is not None
+        assert data is not None and indices is not None and indices.shape is not None
         places = g.Mod(g.Reshape(indices, g.Concat(count, depth, axis=0), allowzero=1), sizes)
         row = g.Gather(places, [0], axis=1)
         for axis in range(1, int(str(indices.shape[-1]))):
             row = g.Add(g.Mul(row, g.Gather(sizes, axis)), g.Gather(places, [axis], axis=1))
         table = g.Reshape(data, g.Concat(rows, width, axis=0), allowzero=1)
         terms = g.Reshape(updates, g.Concat(count, width, axis=0), allowzero=1)
-        known = [None] if data is None or data.shape is None else data.shape[: int(str(indices.shape[-1]))]
+        known = [None] if data.shape is None else data.shape[: int(str(indices.shape[-1]))]
         if all(isinstance(size, int) for size in known) and math.prod(known) <= _FEW_ROWS:  # type: ignore[arg-type]
             chosen = g.Equal(g.Transpose(row), np.arange(math.prod(known))[:, None])  # type: ignore[arg-type]
-            summed = g.Add(table, g.MatMul(g.CastLike(chosen, terms), terms))
+            summed = g.Add(table, g.MatMul(g.cast_like(chosen, data), terms))
         else:
             summed = g.ScatterElements(table, g.Expand(row, g.Shape(terms)), terms, reduction="add")
         return g.Reshape(summed, g.Shape(data), allowzero=1)

@@ -16,7 +16,13 @@ from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext, is_concrete_int
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    StatelessSymbolicContext,
+    is_concrete_int,
+)
 
 from ortops.export._training.decompositions import decompositions
 from ortops.export._training.inputs import Arguments, Input
@@ -63,8 +69,14 @@ def trace(model: nn.Module, arguments: Arguments, weights: Sequence[Weight], wrt
         fakes += [_fake(mode, weight.tensor, {}) for weight in weights]
         for name, fake in zip(names, fakes, strict=True):
             fake.requires_grad_(name in wrt)
-        with undisturbed(model), _compiling_state_context(), mode:  # type: ignore[no-untyped-call]
-            module = make_fx(substituted()(both_passes), decompositions())(*fakes)
+        try:
+            with undisturbed(model), _compiling_state_context(), mode:
+                module = make_fx(substituted()(both_passes), decompositions())(*fakes)
+        except GuardOnDataDependentSymNode as error:
+            raise NotImplementedError(
+                "the model's control flow depends on a tensor's values, which one graph cannot follow; "
+                "the traceback above shows where"
+            ) from error
     for item, fake in zip(arguments.inputs, fakes, strict=False):
         _check_still_dynamic(item, fake)
     _check_no_weight_is_constant(module, weights)

@@ -16,6 +16,7 @@ from torch.export import graph_signature as specs
 from torch.utils import _pytree as pytree
 
 from ortops._operators.builder import Builder
+from ortops.export import _dynamo
 from ortops.export._training.inputs import Input
 from ortops.export._training.tracing import Trace
 from ortops.export._training.weights import Weight
@@ -36,9 +37,11 @@ class Passes:
 
 
 def translate(trace: Trace, inputs: Sequence[Input], weights: Sequence[Weight], options: Mapping[str, Any]) -> Passes:
+    table = {torch.ops.aten.copy.default: _dynamo.translation(_copy), **(options.get("custom_translation_table") or {})}
+    options = {"verbose": False, **options, "custom_translation_table": table}
     try:
         with warnings.catch_warnings(action="ignore"):  # they are about our trace, not the user's model
-            program = torch.onnx.export(_as_program(trace.module), **{"verbose": False, **options})
+            program = torch.onnx.export(_as_program(trace.module), **options)
     except torch.onnx.OnnxExporterError as error:
         if missing := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(error)):
             raise NotImplementedError(
@@ -58,6 +61,11 @@ def translate(trace: Trace, inputs: Sequence[Input], weights: Sequence[Weight], 
     after = {name: _before_copies(next(results)) for name in trace.carried}
     changed = {name: value for name, value in after.items() if value is not by_name[name]}
     return Passes(program.model, Builder(graph.opset_imports[""]), by_name, loss, gradients, changed)
+
+
+def _copy(g: Builder, target: ir.Value, source: ir.Value, non_blocking: bool = False) -> list[ir.Value]:
+    """The exporter's own translation does not broadcast, as `x[:, 0] = 1` needs."""
+    return [g.Expand(g.cast_like(source, target), g.Shape(target))]
 
 
 def _as_program(module: torch.fx.GraphModule) -> ExportedProgram:

@@ -64,11 +64,13 @@ class Builder:
     def int64(self, value: ir.Value) -> ir.Value:
         return value if value.dtype == ir.DataType.INT64 else self.Cast(value, to=ir.DataType.INT64)
 
+    def cast_like(self, value: ir.Value, like: ir.Value) -> ir.Value:
+        """`Cast` where the type is known: ONNX Runtime warns that it cannot fold a constant `CastLike`."""
+        return self.CastLike(value, like) if like.dtype is None else self.Cast(value, to=like.dtype)
+
     def round_like(self, result: ir.Value, like: ir.Value) -> ir.Value:
         """Round a float32 result to the type of `like`."""
-        if like.dtype is None:
-            return self.CastLike(result, like)
-        return result if like.dtype == ir.DataType.FLOAT else self.Cast(result, to=like.dtype)
+        return result if like.dtype == ir.DataType.FLOAT else self.cast_like(result, like)
 
     def size(self, value: ir.Value, axis: int) -> ir.Value:
         """The length of one axis, as a scalar."""

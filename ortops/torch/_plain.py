@@ -75,7 +75,7 @@ def attention(a: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     query, key, value = (_wide(a[name]).permute(a[f"{name}_perm"]) for name in ("query", "key", "value"))
     heads = query.shape[1]
     key, value = (tensor.repeat_interleave(heads // max(tensor.shape[1], 1), 1) for tensor in (key, value))
-    width = query.new_zeros(()) + query.shape[3]  # a tensor, as the exporters would round a number to float32
+    width = query.new_zeros(1) + query.shape[3]  # with an axis, as the exporters would round a scalar to float32
     scale = width.clamp(min=1).rsqrt() if a["default_scale"] else _scalar(a["scale"], query)
     scores = query * scale @ key.transpose(2, 3)
     if a["softcap"]:
@@ -177,7 +177,8 @@ def _loss(log_input: Tensor, target: Tensor, *, is_log: bool, like: Tensor, redu
     if REDUCTIONS[reduction] == "mean":
         terms = terms.mean()
     elif REDUCTIONS[reduction] != "none":
-        terms = terms.sum() / (like.shape[0] if REDUCTIONS[reduction] == "batchmean" and like.dim() > 0 else 1)
+        count = like.shape[0] if REDUCTIONS[reduction] == "batchmean" and like.dim() > 0 else 1
+        terms = (terms.sum()[None] / count)[0]  # the TorchScript exporter divides two scalars in float32
     return terms.to(like.dtype)
 
 

@@ -56,11 +56,7 @@ def our_operators(proto):
 
 
 def open_session(proto, library=True):
-    # This fusion keeps its factor as a float32, also in a float64 model.
-    is_double = proto.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.DOUBLE
-    disabled = ["MatMulScaleFusion"] if is_double else []
-    runtime = ortops if library else onnxruntime
-    return runtime.InferenceSession(proto.SerializeToString(), disabled_optimizers=disabled)
+    return (ortops if library else onnxruntime).InferenceSession(proto.SerializeToString())
 
 
 def run(session, inputs):

@@ -33,6 +33,10 @@ def test_ranks_and_broadcasting(dynamo, name):
     model = Call(lambda *tensors: sdpa(*tensors, **options))
     proto = export(model, inputs(2), dynamo, [{0: "b"} if shape[0] == "b" else {} for shape in shapes])
     assert our_operators(proto) == ["Attention"]
+    (node,) = (node for node in proto.graph.node if node.domain == "ortops")
+    (described,) = (item for item in (*proto.graph.value_info, *proto.graph.output) if item.name == node.output[0])
+    _, _, _, width = described.type.tensor_type.shape.dim
+    assert width.dim_param or width.dim_value == shapes[2][-1]
     for size in (3, 1):
         assert_matches(proto, model, inputs(size))
 

@@ -92,6 +92,21 @@ def test_pytorchs_own_layers(need_weights):
     exported.assert_matches_autograd(model, batch)
 
 
+def test_indexing_and_reductions_over_a_dynamic_batch():
+    def loss(net, x, index):
+        y = net(x)
+        rotated = torch.cat([-y[..., 2:], y[..., :2]], -1)
+        rotated[:, 0] = y[:, -1] * 2
+        picked = y.gather(2, index[..., None]).sum() + y.index_select(1, index[0]).square().mean()
+        return (rotated[..., ::2] * y[..., 1::2]).sum() + picked + y.var() + y[x[..., 0] > 0].sum()
+
+    def batch(size):
+        return randn(size, 3, 4), torch.randint(3, (size, 3))
+
+    model = Loss(nn.Linear(4, 4), loss)
+    Exported(model, batch(2), **varying(batch(2), 0)).assert_matches_autograd(model, batch(5))
+
+
 def test_autograd_features_keep_their_meaning():
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
@@ -100,6 +115,7 @@ def test_autograd_features_keep_their_meaning():
     def loss(net, x):
         with torch.no_grad():
             target = net(x).sin()
+            target[:, 0], target[1:] = 2, target[0].clone()
         hooked = net(x)
         hooked.register_hook(lambda grad: grad * 5)
         return (Reverse.apply(net(x)) * target + hooked.relu_() * net(x).detach()).sum()
@@ -184,6 +200,7 @@ def hidden_in_a_list():
         (Loss(nn.Linear(3, 3), None), {"input_names": ["net.bias"]}, ValueError, "net.bias"),
         (Loss(nn.Conv1d(2, 2, 2), lambda net, x: net(x).sum()), {}, NotImplementedError, "convolution_backward"),
         (Loss(nn.Linear(3, 3), lambda net, x: net(x).sum() / len(x)), varying([0], 0), ValueError, "needs it to be 2"),
+        (Loss(nn.Linear(3, 3), lambda net, x: net(x).sum() if x.any() else x), {}, NotImplementedError, "control flow"),
         (hidden_in_a_list(), {}, ValueError, "net.weight"),
     ],
 )

@@ -65,6 +65,12 @@ def test_twenty_steps_with_groups_and_a_changing_rate(trainer_for, kind, earlier
     assert trainer.steps == 20
 
 
+def test_float64(trainer_for):
+    model, (x, labels) = models.classifier(nn.LayerNorm(8)).double(), models.labelled()
+    optimizer, batch = Adam(model.parameters()), (x.double(), labels)
+    assert_same_course(trainer_for(model, batch, optimizer), model, optimizer, [batch] * 3, tolerance=1e-10)
+
+
 def test_tied_frozen_and_unused_parameters(trainer_for):
     model, example = models.language_model("llama"), models.sentences()
     model.net.model.layers[0].requires_grad_(False)
