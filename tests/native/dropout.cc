@@ -12,6 +12,19 @@ Sums packed_bits(const Dropping& dropping, int64_t elements) {
   return bytes;
 }
 
+void check_dropout(Draw& draw, const Array& input) {
+  Arguments arguments;
+  const Dropping dropping(draw, arguments, !draw.one_in(10));
+  arguments.input("input", input);
+  if (draw.one_in(3)) {
+    arguments.input("mask", packed_bits(dropping, input.size()));
+    arguments.set("use_mask", 1);
+  }
+  Sums output(input.dtype, input.shape);
+  for (int64_t i = 0; i < input.size(); ++i) output.add(i, input.values[i] * dropping.factor(i));
+  check("Dropout", arguments, {output}, draw);
+}
+
 }  // namespace
 
 void test_dropout_mask(Draw& draw) {
@@ -24,18 +37,11 @@ void test_dropout_mask(Draw& draw) {
 
 void test_dropout(Draw& draw) {
   const Dims shape = draw.sizes({3, 70, 70'000});
-  const Array input = draw.uniform(draw.float_type(), shape);
-  Arguments arguments;
-  const Dropping dropping(draw, arguments, !draw.one_in(10));
-  arguments.input("input", input);
-  if (draw.one_in(3)) {
-    arguments.input("mask", packed_bits(dropping, input.size()));
-    arguments.set("use_mask", 1);
-  }
-  Sums output(input.dtype, shape);
-  for (int64_t i = 0; i < input.size(); ++i) output.add(i, input.values[i] * dropping.factor(i));
-  check("Dropout", arguments, {output}, draw);
+  check_dropout(draw, draw.uniform(draw.float_type(), shape));
 }
+
+// From 32 MiB on, an output is written past the cache.
+void test_large_dropout(Draw& draw) { check_dropout(draw, draw.uniform(DType::kFloat32, {3, 2'800'001})); }
 
 void test_softmax_dropout(Draw& draw) {
   // The softmax is over the axis that is drawn longest.

@@ -9,6 +9,7 @@ void test_attention(Draw& draw);
 void test_deformable_attention(Draw& draw);
 void test_softmax_dropout(Draw& draw);
 void test_dropout(Draw& draw);
+void test_large_dropout(Draw& draw);
 void test_dropout_mask(Draw& draw);
 void test_kl_div(Draw& draw);
 void test_kl_div_logits(Draw& draw);

@@ -15,21 +15,22 @@ namespace {
 struct Family {
   const char* name;
   void (*test)(Draw&);
-  int64_t cases;   // in quick mode
-  int64_t budget;  // in quick mode
+  int64_t quick_cases;
+  int64_t full_cases;
+  int64_t budget;
 };
 
 constexpr Family kFamilies[] = {
-    {"attention", test_attention, 120, 200'000},
-    {"deformable_attention", test_deformable_attention, 60, 100'000},
-    {"softmax_dropout", test_softmax_dropout, 40, 100'000},
-    {"dropout", test_dropout, 20, 150'000},
-    {"dropout_mask", test_dropout_mask, 10, 1'000'000},
-    {"kl_div", test_kl_div, 40, 100'000},
-    {"kl_div_logits", test_kl_div_logits, 40, 100'000},
+    {"attention", test_attention, 120, 1200, 200'000},
+    {"deformable_attention", test_deformable_attention, 60, 600, 100'000},
+    {"softmax_dropout", test_softmax_dropout, 40, 400, 100'000},
+    {"dropout", test_dropout, 20, 200, 150'000},
+    {"large_dropout", test_large_dropout, 0, 1, 0},
+    {"dropout_mask", test_dropout_mask, 10, 100, 1'000'000},
+    {"kl_div", test_kl_div, 40, 400, 100'000},
+    {"kl_div_logits", test_kl_div_logits, 40, 400, 100'000},
 };
-// In full mode.
-constexpr int64_t kMoreCases = 10;
+// In full mode, some cases get a larger budget.
 constexpr int64_t kEveryLargeCase = 10;
 constexpr int64_t kMoreBudget = 20;
 
@@ -52,7 +53,7 @@ int run(const std::vector<std::string>& arguments) {
   int64_t total = 0;
   for (const Family& family : kFamilies) {
     if (arguments.size() > 1 && arguments[1] != family.name) continue;
-    for (int64_t index = 0; index < family.cases * (full ? kMoreCases : 1); ++index) {
+    for (int64_t index = 0; index < (full ? family.full_cases : family.quick_cases); ++index) {
       if (arguments.size() > 2 && arguments[2] != std::to_string(index)) continue;
       current_case = arguments[0] + " " + family.name + " " + std::to_string(index);
       Draw draw(index, family.budget * (full && index % kEveryLargeCase == 0 ? kMoreBudget : 1));
