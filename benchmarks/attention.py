@@ -88,14 +88,14 @@ class Job:
         if self.dtype == torch.bfloat16:  # which NumPy cannot feed to a session
             return Contest(
                 lambda threads: inference(ours, inputs, threads), {PYTORCH: lambda: inference(stock, inputs)}, **work
-            )  # type: ignore[arg-type]
+            )
         model = engines.small_model(feeds_of(inputs), lambda g, values: ATTENTION.emit(g, values, causal=self.causal))
         peers = stock_peers(stock, inputs, opset_23=True)
         if not self.key_heads:
             peers["MultiHeadAttention"] = lambda: self._multi_head_attention(inputs)
         if self.causal or self.queries == 1:
             peers["GroupQueryAttention"] = lambda: self._group_query_attention(inputs)
-        return Contest(lambda threads: engines.onnx_runtime(model, feeds_of(inputs), threads), peers, **work)  # type: ignore[arg-type]
+        return Contest(lambda threads: engines.onnx_runtime(model, feeds_of(inputs), threads), peers, **work)
 
     def _multi_head_attention(self, inputs: dict[str, Tensor]) -> Runner:
         given = {**inputs, "query": _merge_heads(inputs["query"])}

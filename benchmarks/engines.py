@@ -61,7 +61,7 @@ def small_model(feeds: Feeds, build: Callable[[Builder, dict[str, ir.Value]], Se
         output.type = next(iter(inputs.values())).type
     opsets = {"": MIN_OPSET, DOMAIN: DOMAIN_VERSION, "com.microsoft": 1}
     graph = ir.Graph(list(inputs.values()), outputs, nodes=g.nodes, opset_imports=opsets, name="benchmark")
-    return ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString()
+    return bytes(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
 
 
 def stock_export(module: Any, inputs: Sequence[Any], names: Sequence[str], **options: Any) -> Any:

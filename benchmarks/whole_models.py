@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import json
@@ -32,7 +33,7 @@ TARGETS = {
     "smollm2": ("2048-token prompt", 2, 1.4),
     "dinov2_small": ("518 x 518", 1.3, 1.0),
 }
-_LONG_DOCUMENT = 8192
+_DOCUMENT, _LONG_DOCUMENT = 4096, 8192
 _COPIES = {
     "Transpose",
     "Reshape",
@@ -61,13 +62,14 @@ _MASK_ARITHMETIC = {
 }
 
 
-def _example(name: str, tokens: int = 4096) -> Any:
-    import dataclasses
+def _example(name: str) -> Any:
+    import transformers
 
     from benchmarks import models
 
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     example = models.build(name)
-    return dataclasses.replace(example, inputs=models.padded_tokens([tokens])) if name == "modernbert" else example
+    return dataclasses.replace(example, inputs=models.padded_tokens([_DOCUMENT])) if name == "modernbert" else example
 
 
 def _exported(name: str, cache: Path) -> Path:

@@ -26,7 +26,7 @@ _QUANTIZER_GUARD = "qkv_hidden_sizes"
 
 def our_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Every node of our domain, in subgraphs and local functions too."""
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         yield from (node for node in ir.traversal.RecursiveGraphIterator(graph) if node.domain == DOMAIN)
 
 
