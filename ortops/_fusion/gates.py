@@ -110,22 +110,33 @@ def _after_cut(limit: Limit, cut: Cut) -> Limit:
     return limit._replace(bound=limit.bound - cut.start, keys=cut.end - cut.start)
 
 
-def _factor(step: Step, queries: Dim, keys: Dim, bottom_right: bool | None) -> Gate | None:
+def _unknowns(term: Term) -> dict[Limit | _Flag, NDArray[Any]] | None:
+    """The limits and flags of a term that depends on nothing else, each with some value."""
     found: dict[Limit | _Flag, NDArray[Any]] = {}
     try:
-        _evaluate(step.term, lambda unknown: found.setdefault(unknown, np.array(True)))
+        _evaluate(term, lambda unknown: found.setdefault(unknown, np.array(True)))
     except _NotAGateError:
+        return None
+    return found
+
+
+def possible_values(term: Term) -> list[float] | None:
+    """Every value that a term can take, and perhaps more, if they are few."""
+    found = _unknowns(term)
+    if found is None or len(found) > _MAX_FLAGS:
+        return None
+    settings = np.array(list(itertools.product((False, True), repeat=len(found))), bool)
+    return [float(value) for value in _evaluate(term, dict(zip(found, settings.T, strict=True)).__getitem__).flat]
+
+
+def _factor(step: Step, queries: Dim, keys: Dim, bottom_right: bool | None) -> Gate | None:
+    if (found := _unknowns(step.term)) is None:
         return None
     limits = [unknown for unknown in found if isinstance(unknown, Limit)]
     flags = [unknown for unknown in found if not isinstance(unknown, Limit)]
-    # A mask of queries by queries also suits a cache, if there is one query: it is then broadcast over all keys.
-    may_spread = not isinstance(queries, int) and any(one.keys == one.queries == queries != keys for one in limits)
-    if may_spread and bottom_right is False:
+    offsets = _in_order(limits, keys - queries)
+    if offsets is None or len(flags) > _MAX_FLAGS:
         return None
-    aligned = _align(limits, keys - queries, True if may_spread else bottom_right)
-    if aligned is None or len(flags) > _MAX_FLAGS:
-        return None
-    bottom_right, offsets = aligned
 
     # One row for each stretch of distances, which its last stands for, and one column for each setting of the flags.
     distances = np.array([*sorted(set(offsets)), OPEN])
@@ -143,14 +154,37 @@ def _factor(step: Step, queries: Dim, keys: Dim, bottom_right: bool | None) -> G
     required = {index: allowed[0, index] for index in range(len(flags)) if len(set(allowed[:, index])) == 1}
     if visible.sum() != (last - first + 1) * 2 ** (len(flags) - len(required)):
         return None
-    band = Band(-int(distances[first - 1]) - 1 if first else OPEN, int(distances[last]))
-    if may_spread and (band.left != OPEN or band.right < 0):
+    at = dict(zip(offsets, limits, strict=True))
+    # A mask of queries by queries also suits a cache, if there is one query: it is then broadcast over all keys.
+    may_spread = not isinstance(queries, int) and any(one.keys == one.queries == queries != keys for one in limits)
+    before, end = at[distances[first - 1]] if first else None, at.get(distances[last])
+    band = _band(before, end, keys - queries, True if may_spread else bottom_right)
+    if band is None or (may_spread and (bottom_right is False or band.left != OPEN or band.right < 0)):
         return None
     return Gate(
-        band if band == Band() else band._replace(bottom_right=bottom_right),
+        band,
         tuple(cut(*flags[i]) if is_set else apply("Not", cut(*flags[i])) for i, is_set in required.items()),
         frozenset(table[~visible].tolist()),
     )
+
+
+def _in_order(limits: Sequence[Limit], cached: Dim) -> Sequence[int] | None:
+    """A number for each limit that sorts them as their bounds, if these have the same order in every run."""
+    if (aligned := _align(limits, cached, None)) is not None:
+        return aligned[1]
+    bounds = [limit.bound for limit in limits]
+    if not all(at_most(a, b) or at_most(b, a) for a, b in itertools.combinations(bounds, 2)):
+        return None
+    return [sum(at_most(other, bound) for other in bounds) for bound in bounds]
+
+
+def _band(before: Limit | None, end: Limit | None, cached: Dim, bottom_right: bool | None) -> Band | None:
+    """The keys that are beyond one limit and within another."""
+    aligned = _align([edge for edge in (before, end) if edge is not None], cached, bottom_right)
+    if aligned is None:
+        return None
+    side, offsets = aligned
+    return Band(-offsets[0] - 1 if before else OPEN, offsets[-1] if end else OPEN, side if offsets else None)
 
 
 def _align(limits: Sequence[Limit], cached: Dim, bottom_right: bool | None) -> tuple[bool, tuple[int, ...]] | None:

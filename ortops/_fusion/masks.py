@@ -33,7 +33,10 @@ def resolve(
     steps: Sequence[Step], reader: TermReader, queries: Dim, keys: Dim, given: Band, may_average: bool
 ) -> Masking:
     """`given` is a band that already hides keys. Without `may_average`, a fully hidden row can only give zeros."""
-    pieces = [piece for step in steps for piece in _pieces(step, is_alone=len(steps) == 1)]
+    pieces: list[Step] = []
+    for step in steps:
+        parts = list(_pieces(step, is_alone=len(steps) == 1))
+        pieces += [step] if _is_rule_only_as_a_whole(step, parts, queries, keys) else parts
     gates: dict[int, Gate] = {}
     band = given
     for index, piece in enumerate(pieces):
@@ -77,6 +80,15 @@ def _pieces(step: Step, is_alone: bool) -> Iterator[Step]:
                 yield Step(visible, level)
                 return
     yield step
+
+
+def _is_rule_only_as_a_whole(step: Step, parts: Sequence[Step], queries: Dim, keys: Dim) -> bool:
+    """Padding may be filled in just where a causal mask shows a key, which alone is neither padding nor a band."""
+    fills = [as_gate(part, queries, keys, None) for part in parts if part.fill is not None and part is not step]
+    if not any(flag.has_limit for gate in fills if gate is not None for flag in gate.flags):
+        return False
+    whole = as_gate(step, queries, keys, None)
+    return whole is not None and len(whole.levels) == 1
 
 
 def _can_be_written(term: Term) -> bool:

@@ -72,6 +72,20 @@ class Ramps:
             self._known[value] = ramp
         return self._known[value]
 
+    def overwrites_all(self, scatter: ir.Node) -> bool:
+        """Whether a `ScatterND` just gives its updates, as `x[:, :n] = updates` does where `n` is the whole length."""
+        indices = operand(scatter, 1)
+        shape, data, joined = self._facts.shape(indices), self._facts.shape(operand(scatter)), indices.producer()
+        if not shape or data is None or attribute(scatter, "reduction", "none") != "none":
+            return False
+        rank = len(shape) - 1
+        is_joined = joined is not None and op_of(joined) == "Concat" and attribute(joined, "axis") in (-1, rank)
+        pieces = operands(joined) if joined is not None and is_joined else [indices]
+        if shape != (*data[:rank], rank) or any(self._facts.shape(piece) != (*data[:rank], 1) for piece in pieces):
+            return False
+        counters = [Ramp(0, tuple(int(i == axis and n != 1) for i, n in enumerate(shape))) for axis in range(rank)]
+        return [self.of(piece) for piece in pieces] == counters
+
     def _stored(self, value: ir.Value, shape: Shape) -> Ramp | None:
         sizes, array = static(shape), self._facts.content(value)
         if sizes is None or not 0 < math.prod(sizes) <= _LARGEST_STORED:

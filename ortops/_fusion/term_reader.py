@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +13,7 @@ from ortops._fusion import folding, views
 from ortops._fusion.dims import Dim, at_most, static
 from ortops._fusion.editor import NearMissError
 from ortops._fusion.facts import Facts, stored_tensor
-from ortops._fusion.gates import Step, as_gate
+from ortops._fusion.gates import Step, as_gate, possible_values
 from ortops._fusion.nodes import COMPARISONS, attribute, op_of, operand, operands, optional_input
 from ortops._fusion.ramps import MAX_DEPTH, Ramps
 from ortops._fusion.shape_rules import slice_bounds
@@ -127,6 +128,8 @@ class TermReader:
             return self._slice(node, view, depth)
         if op == "Trilu":
             return self._triangle(node, view, depth)
+        if op == "ScatterND":
+            return self._input(operand(node, 2), view, depth) if self._ramps.overwrites_all(node) else None
         if op == "Concat":
             return self._behind_cache(node, view, depth)
         if op not in folding.ELEMENTWISE and op != "CastLike":
@@ -171,7 +174,7 @@ class TermReader:
 
     def _behind_cache(self, node: ir.Node, view: View, depth: int) -> Term | None:
         """A causal mask of the new keys, behind a block that shows all cached ones."""
-        axis, sizes = attribute(node, "axis") % max(len(view), 1), {p.role: p.size for parts in view for p in parts}
+        axis, sizes = attribute(node, "axis") % max(len(view), 1), _sizes(view)
         shapes = [shape for shape in map(self._facts.shape, operands(node)) if shape and len(shape) == len(view)]
         if len(shapes) != 2 or len(node.inputs) != 2 or QUERY not in sizes or _role(view, view[axis]) != KEY:
             return None
@@ -209,9 +212,13 @@ def _role(view: View, parts: tuple[Part, ...]) -> str:
     return parts[0].role if is_plain and parts[0].stride == 1 else ""
 
 
+def _sizes(view: View) -> dict[str, Dim]:
+    return {part.role: part.size for axis in view for part in axis}
+
+
 def _not_positive(start: Dim, sign: int, view: View) -> Term:
     """True where `start + sign * (key - query) <= 0`."""
-    sizes = {part.role: part.size for axis in view for part in axis}
+    sizes = _sizes(view)
     if sign > 0:
         return limit(-start, sizes[QUERY], sizes[KEY])
     return apply("Not", limit(start - 1, sizes[QUERY], sizes[KEY]))
@@ -229,6 +236,8 @@ def _comparison(op: str, left: Term, right: Term, view: View) -> Term | None:
         for this, other in ((left, right), (right, left)):
             if other.number == 0 and this.core.op == "Mul" and this.has_limit:
                 return apply("Or", *(apply(op, factor, other) for factor in this.core.args))
+            if other.number == 0 and this.core.op == "Add" and _cannot_cancel(this.core.args):
+                return apply("And", *(apply(op, summand, other) for summand in this.core.args))
         sides = [_comparison(order, left, right, view) for order in ("LessOrEqual", "GreaterOrEqual")]
         return apply("And", sides[0], sides[1]) if sides[0] and sides[1] else None
     if op.startswith("Greater"):
@@ -248,6 +257,15 @@ def _comparison(op: str, left: Term, right: Term, view: View) -> Term | None:
             return None
         limits.append(_not_positive(start + int(is_strict), 1 if by_key == 1 else -1, view))
     return functools.reduce(functools.partial(apply, "And"), limits)
+
+
+def _cannot_cancel(summands: Sequence[Term]) -> bool:
+    """Whether one summand is an integer, and the other is zero or lower than any integer could make up for."""
+    for mask, whole in (summands, summands[::-1]):
+        is_integer = whole.core.op == "Cast" and not whole.core.args[0].dtype.is_floating_point()
+        if is_integer and mask.has_limit and (values := possible_values(mask)) is not None:
+            return all(value == 0 or value < -(2**64) for value in values)
+    return False
 
 
 def _pattern(facts: Facts, value: ir.Value, view: View, dtype: ir.DataType) -> Term | None:

@@ -214,6 +214,28 @@ def test_a_bool_triangle_behind_a_block_for_the_cache(rule, block, sides):
     assert result.absorbed == {"transposes", "causal"}
 
 
+@pytest.mark.parametrize(
+    ("order", "level", "absorbed"),
+    [
+        ("Range(i0, total, i1)", "lowest", {"causal", "padding"}),
+        ("Range(last, minus_1, minus_1)", "lowest", {"dense bias"}),
+        ("Range(i0, total, i1)", "minus_1e4", {"dense bias"}),
+    ],
+)
+def test_padding_that_is_assigned_into_a_causal_mask(order, level, absorbed):
+    body = f"""{WITH_CACHE} ts = Shape<start=1>(real) total = Squeeze(ts, v0) size = Concat<axis=0>(qs, ts)
+        full = Expand({level}, size) upper = Trilu(full, i1) past = Sub(keys, queries) at = Add(i, past)
+        columns = Range(i0, total, i1) later = Greater(columns, at) factor = Cast<to=1>(later)
+        causal = Mul(upper, factor) real4 = Unsqueeze(real, v12) number = Cast<to=1>(real4) sum = Add(causal, number)
+        is_padding = Equal(sum, zero) filled = Where(is_padding, {level}, causal)
+        updates = Transpose<perm=[3,1,2,0]>(filled) data = Neg(updates) last = Sub(total, i1) order = {order}
+        indices = Unsqueeze(order, v1) assigned = ScatterND(data, indices, updates)
+        penalty = Transpose<perm=[3,1,2,0]>(assigned) masked = Add(s, penalty) {WEIGHTED}"""
+    model = graph(body, f"{CACHED}, int64[B,T] real", minus_1=-1)
+    sizes = [*PREFILL_AND_STEP, {"B": 4, "S": 4, "P": 2, "T": 6}]
+    assert fires(model, sizes=sizes, tolerance=2e-3).absorbed == {"transposes", *absorbed}
+
+
 def test_padding_that_is_worked_out_in_integers_still_hides():
     rule = f"""{CAUSAL} shown = Identity(causal) real4 = Unsqueeze(real, v12) less = Sub(real4, i1)
         whole = Mul(less, large) bias = Cast<to=1>(whole)"""
