@@ -15,6 +15,7 @@ import re
 import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
@@ -80,7 +81,8 @@ def prepare() -> tuple[Distillation, dict[str, Tensor]]:
 def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
     matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.dim() == 1]
-    return torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], lr=2e-4)
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, lr=2e-4)
 
 
 def export_step(model: Distillation, data: dict[str, Tensor], folder: Path) -> None:

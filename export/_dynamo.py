@@ -73,6 +73,7 @@ def _schema(node: ir.Node) -> OpSchema:
             for name in names
         ],
         attributes=[
-            OpSchema.Attribute(name, OpSchema.AttrType(attribute.type)) for name, attribute in node.attributes.items()
+            OpSchema.Attribute(name, getattr(OpSchema.AttrType, attribute.type.name))
+            for name, attribute in node.attributes.items()
         ],
     )

@@ -50,14 +50,14 @@ def to_onnx(
         return program
     assert f is not None
     # Above 2 GB the exporter spreads the weights over a folder, and /tmp is often small or held in memory.
-    beside = None if hasattr(f, "write") else Path(f).parent  # type: ignore[arg-type]
+    beside = None if hasattr(f, "write") else Path(f).parent
     with tempfile.TemporaryDirectory(prefix=".ortops-", dir=beside) as folder:
         write(_by_torchscript(model, args, Path(folder, "model.onnx"), kwargs), f, external_data=external_data)
     return None
 
 
 def _by_dynamo(model: Any, args: Any, options: dict[str, Any]) -> torch.onnx.ONNXProgram:
-    table = {_SDPA: _dynamo.translation(scaled_dot_product_attention)}
+    table: dict[Any, Any] = {_SDPA: _dynamo.translation(scaled_dot_product_attention)}
     table.update(options.pop("custom_translation_table", None) or {})
     # The exporter would act on these three when it saves or runs the model, which it cannot do without the bodies.
     keep_values = options.pop("export_params", True)

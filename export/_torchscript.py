@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.onnx import symbolic_helper
+from torch.onnx import register_custom_op_symbolic, symbolic_helper, unregister_custom_op_symbolic  # type: ignore[attr-defined]
 from torch.onnx._internal.torchscript_exporter.registration import registry
 
 from ortops._operators import DROPOUT_MASK
@@ -33,7 +33,7 @@ _SUFFIXES = {
 
 def register_operators() -> None:
     for operator in OPERATORS.values():
-        torch.onnx.register_custom_op_symbolic(operator.op.name(), functools.partial(_export, operator), _BASE_OPSET)
+        register_custom_op_symbolic(operator.op.name(), functools.partial(_export, operator), _BASE_OPSET)
 
 
 @contextlib.contextmanager
@@ -44,11 +44,11 @@ def overriding(op: Any, symbolic: Symbolic) -> Iterator[None]:
     if group is not None and group._functions._overrides:
         yield
         return
-    torch.onnx.register_custom_op_symbolic(name, lambda g, *values: _translate(op, symbolic, g, values), MIN_OPSET)
+    register_custom_op_symbolic(name, lambda g, *values: _translate(op, symbolic, g, values), MIN_OPSET)
     try:
         yield
     finally:
-        torch.onnx.unregister_custom_op_symbolic(name, MIN_OPSET)
+        unregister_custom_op_symbolic(name, MIN_OPSET)
 
 
 def _export(operator: Operator, g: Any, *values: Any) -> Any:
@@ -67,7 +67,7 @@ def _output_types(operator: Operator, g: Any, values: Sequence[Any]) -> list[tup
 
     def unknown() -> torch.SymInt:
         size: torch.SymInt = symbols.create_unbacked_symint()
-        torch._check(size >= 0)
+        torch._check(size >= 0)  # type: ignore[no-untyped-call]
         return size
 
     def described(value: Any, traced: Any, is_tensor: bool) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,9 +17,9 @@ def undisturbed(model: object) -> Iterator[None]:
 
     The fast path of `nn.Transformer` is off meanwhile: it is one opaque operator that no exporter knows.
     """
-    is_eager = isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule)
-    modules = model.modules() if is_eager and isinstance(model, nn.Module) else ()
-    tables = [table for module in modules for table in (vars(module), module._parameters, module._buffers)]
+    everything = model.modules() if isinstance(model, nn.Module) else ()
+    modules = [module for module in everything if not isinstance(module, torch.jit.ScriptModule)]
+    tables: list[Any] = [table for module in modules for table in (vars(module), module._parameters, module._buffers)]
     saved = [copy.copy(table) for table in tables]
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

@@ -16,7 +16,7 @@ from ortops._operators.attention import BHSD, BSHD
 from ortops.torch import _attention
 
 aten = torch.ops.aten
-_ABOVE_AUTOGRAD = torch.DispatchKey.AutogradCPU  # type: ignore[attr-defined]
+_ABOVE_AUTOGRAD = torch.DispatchKey.AutogradCPU
 
 
 @contextlib.contextmanager

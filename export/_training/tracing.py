@@ -43,14 +43,15 @@ class Trace:
 
 def trace(model: nn.Module, arguments: Arguments, weights: Sequence[Weight], wrt: Sequence[str]) -> Trace:
     """A name in `wrt` that the loss does not depend on is left out of `differentiated`."""
-    names = [item.name for item in (*arguments.inputs, *weights)]
+    names = [item.name for item in arguments.inputs] + [weight.name for weight in weights]
     carried = [weight for weight in weights if weight.name not in wrt]
+    writable = {item.name for item in arguments.inputs} | {weight.name for weight in carried}
     differentiated: list[str] = []
 
     def both_passes(*tensors: Tensor) -> list[Tensor]:
         leaves = dict(zip(names, tensors, strict=True))
         # The model may write to these, and a graph may not write to its inputs.
-        seen = leaves | {item.name: leaves[item.name].clone() for item in (*arguments.inputs, *carried)}
+        seen = {name: leaf.clone() if name in writable else leaf for name, leaf in leaves.items()}
         for weight in weights:
             for table, key in weight.slots:
                 table[key] = seen[weight.name]

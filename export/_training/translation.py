@@ -50,7 +50,8 @@ def translate(trace: Trace, inputs: Sequence[Input], weights: Sequence[Weight], 
         raise
     assert program is not None
     graph = program.model.graph
-    by_name = dict(zip([item.name for item in (*inputs, *weights)], graph.inputs, strict=True))
+    names = [item.name for item in inputs] + [weight.name for weight in weights]
+    by_name = dict(zip(names, graph.inputs, strict=True))
     for name, value in by_name.items():
         value.name = name
     _name_axes(graph, inputs)
@@ -84,13 +85,12 @@ def _as_program(module: torch.fx.GraphModule) -> ExportedProgram:
         node.replace_all_uses_with(lifted)
         graph.erase_node(node)
         inputs.insert(index, specs.InputSpec(specs.InputKind.CONSTANT_TENSOR, specs.TensorArgument(lifted.name), name))
-    results = graph.output_node().args[0]
-    assert isinstance(results, Sequence)
-    outputs = [specs.OutputSpec(specs.OutputKind.USER_OUTPUT, specs.TensorArgument(n.name), None) for n in results]  # type: ignore[union-attr]
+    results: Any = graph.output_node().args[0]
+    outputs = [specs.OutputSpec(specs.OutputKind.USER_OUTPUT, specs.TensorArgument(n.name), None) for n in results]
     call = ModuleCallSignature(
         [], [], pytree.tree_structure(((0,) * len(placeholders), {})), pytree.tree_structure((0,) * len(outputs))
     )
-    graph.set_codegen(torch.fx.graph.CodeGen())  # type: ignore[no-untyped-call]
+    graph.set_codegen(torch.fx.graph.CodeGen())
     return ExportedProgram(
         root={},
         graph=graph,
