@@ -133,7 +133,9 @@ class TestAutocast:
 
 
 @pytest.mark.parametrize("function", [ortops.torch.kl_div, ortops.torch.kl_div_logits])
-@pytest.mark.parametrize("types", itertools.permutations([torch.half, torch.bfloat16, torch.float, torch.double], 2))
+@pytest.mark.parametrize(
+    "types", list(itertools.permutations([torch.half, torch.bfloat16, torch.float, torch.double], 2))
+)
 def test_the_losses_promote_mixed_types(function, types):
     pair = [Draw(kind).leaf(Draw(seed=seed).uniform(3, 9)) for seed, kind in enumerate(types)]
     loss = function(*pair)
