@@ -47,7 +47,7 @@ def main() -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     store = CACHE / "results.json"
     results: dict[str, Any] = json.loads(store.read_text()) if store.exists() else {}
-    results["machine"] = machine.describe()
+    results["machine"] = machine.describe(results.get("machine", {}))
     print(tables.machine(results["machine"]))
     for section in arguments.only:
         jobs = dict(_jobs(section))

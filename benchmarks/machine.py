@@ -15,8 +15,11 @@ from benchmarks.timing import THREADS
 from ortops import _native
 
 
-def describe() -> dict[str, Any]:
-    """The processor, its measured peaks, and the versions of every engine."""
+def describe(earlier: dict[str, Any]) -> dict[str, Any]:
+    """The processor, its measured peaks, and the versions of every engine.
+
+    A busy neighbour can only lower a peak, so a higher one from an `earlier` run stands.
+    """
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "peaks")
         flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
@@ -30,7 +33,7 @@ def describe() -> dict[str, Any]:
         "processor": fields.get("model name", platform.machine()) + family,
         "instruction_set": _native.instruction_set(),
         "threads": THREADS,
-        "gflops": gflops,
-        "gigabytes_per_second": gigabytes,
+        "gflops": max(gflops, earlier.get("gflops", 0)),
+        "gigabytes_per_second": max(gigabytes, earlier.get("gigabytes_per_second", 0)),
         "versions": {name: importlib.metadata.version(name) for name in ("ortops", "onnxruntime", "torch", "openvino")},
     }
