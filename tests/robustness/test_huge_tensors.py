@@ -38,8 +38,12 @@ def _behind_many_batches(arguments):
 def test_rows_with_dropout(name, build, options):
     arguments = build(Draw(torch.float16), (1, 7, 1001), seed=5, **options)
     huge, length = _behind_many_batches(arguments)
-    expected = expectations(name, {**arguments, "first": (length - 1) * 7007}, torch.ones(1, 7, 1001))
-    expected["output"].check(getattr(ortops.torch, name)(**huge)[-1:])
+    (source,) = learned(arguments)
+    huge[source].requires_grad_()
+    grad = Draw(seed=1).noise(1, 7, 1001).half()
+    expected = expectations(name, {**arguments, "first": (length - 1) * 7007}, grad)
+    results = evaluate(getattr(ortops.torch, name), huge, _ending_in(grad, length))
+    check({key: result[-1:] for key, result in results.items()}, expected)
 
 
 def test_a_mask_whose_counter_passes_32_bits():

@@ -147,7 +147,17 @@ def test_a_hundred_thousand_runs_of_sessions_leave_nothing_behind():
 def test_a_hundred_thousand_calls_from_pytorch_leave_nothing_behind():
     def job(name, feeds, attributes):
         arguments = [*map(feeds.get, SIGNATURES[name].inputs), *attributes.values()]
-        return lambda: OPERATORS[name]._run(*arguments)
+
+        def outputs():
+            results = OPERATORS[name]._run(*arguments)
+            return [_as_bytes(result) for result in (results if isinstance(results, tuple) else [results])]
+
+        expected = outputs()
+
+        def run():
+            assert outputs() == expected
+
+        return run
 
     _assert_flat([job(*example) for example in examples().values()], 100_000)
 
