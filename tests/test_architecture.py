@@ -1,6 +1,7 @@
 """Imports and includes run one way, as docs/architecture.md says."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -44,3 +45,15 @@ def test_python_layers(folder, excepted, forbidden):
     paths = [path for path in (ROOT / folder).rglob("*.py") if not (excepted and path.is_relative_to(ROOT / excepted))]
     assert paths
     assert [(path.name, name) for path in paths for name in imported(path) if re.match(forbidden, name)] == []
+
+
+def test_no_parts_of_the_package_import_each_other():
+    """A part is a module or a folder right inside `ortops`."""
+    parts = {path.stem: path for path in (ROOT / "ortops").iterdir() if not path.name.startswith("__")}
+    parts["export"] = ROOT / "export"
+    uses = {}
+    for part, path in parts.items():
+        names = [name for file in ([path] if path.suffix == ".py" else path.rglob("*.py")) for name in imported(file)]
+        uses[part] = {name.split(".")[1] for name in names if name.startswith("ortops.")} & parts.keys() - {part}
+    assert "torch" in uses["export"]
+    graphlib.TopologicalSorter(uses).prepare()

@@ -11,7 +11,7 @@ import pytest
 from ortops._operators import SIGNATURES
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^(?P<indent> *)```(?P<language>\w*)\n(?P<code>.*?)^ *```$", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"""\]\(<?([^)\s>]+)|(?:src|href)="([^"]+)|^\[[^\]]+\]: +(\S+)""", re.MULTILINE)
 
