@@ -67,6 +67,7 @@ create from-git "$newest"
 install from-git "git+file://$scratch/source"
 check from-git
 cp "$library" "$(library_of from-git)"
+check from-git
 test_sessions from-git
 
 step "The sdist"

@@ -14,7 +14,9 @@ import onnxruntime
 
 import ortops
 
-MODEL = Path(__file__).parents[1] / "examples/cpp/attention.onnxtxt"
+CHECKOUT = Path(__file__).parents[1]
+MODEL = CHECKOUT / "examples/cpp/attention.onnxtxt"
+GOLDEN = CHECKOUT / "tests/compatibility/golden"
 
 
 def check_fuse_and_run(folder: Path) -> None:
@@ -33,6 +35,21 @@ def check_fuse_and_run(folder: Path) -> None:
     np.testing.assert_allclose(got, expected, atol=2e-5)
 
 
+def check_every_operator() -> None:
+    """Golden models hold their inputs and their expected outputs. The half types would need PyTorch to read."""
+    paths = sorted(GOLDEN.glob("*-float32.onnx"))
+    assert paths
+    for path in paths:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3  # it warns of initializers that are inputs too
+        session = ortops.InferenceSession(path, options)
+        outputs = dict(zip((output.name for output in session.get_outputs()), session.run(None, {}), strict=True))
+        for name in (name for name in outputs if not name.endswith(".expected")):
+            expected = outputs[f"{name}.expected"]
+            bound = 34 * np.spacing(np.abs(expected).max(initial=0)) if expected.dtype == np.float32 else 0
+            np.testing.assert_allclose(outputs[name], expected, 0, bound, err_msg=f"{path.name}: {name}")
+
+
 def check_names_the_extra(module: str) -> None:
     try:
         importlib.import_module(module)
@@ -47,6 +64,7 @@ def main() -> None:
     assert Path(ortops.get_library_path()).with_name("py.typed").is_file()
     with tempfile.TemporaryDirectory() as folder:
         check_fuse_and_run(Path(folder))
+    check_every_operator()
     check_names_the_extra("ortops.torch")
     check_names_the_extra("ortops.export")
     packages = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "onnx", "numpy", "protobuf"))
