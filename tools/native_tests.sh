@@ -26,6 +26,14 @@ build_sanitized() {
   build -DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=$1 -fno-sanitize-recover=all"
 }
 
+# Many sanitizer runtimes fail as they start under the 32 bits of address randomization that recent kernels use.
+# A container may not allow a process to turn it off.
+run_sanitized() {
+  local fixed_addresses=(setarch "$(uname -m)" --addr-no-randomize)
+  "${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=()
+  "${fixed_addresses[@]}" "$folder/native_tests" "$depth"
+}
+
 # With a cross compiler, unless this machine is of that architecture.
 build_for() {
   if [[ $1 == "$(uname -m)" ]]; then
@@ -46,11 +54,11 @@ case $kind in
     ;;
   address)
     build_sanitized address,undefined,float-cast-overflow
-    ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 "$folder/native_tests" "$depth"
+    ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 run_sanitized
     ;;
   thread)
     build_sanitized thread
-    TSAN_OPTIONS=halt_on_error=1:abort_on_error=1 "$folder/native_tests" "$depth"
+    TSAN_OPTIONS=halt_on_error=1:abort_on_error=1 run_sanitized
     ;;
   emulate-x86_64)
     need qemu-x86_64 qemu-user
