@@ -7,7 +7,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsFloat, SupportsIndex
 
 import numpy as np
 import onnx
@@ -78,12 +78,16 @@ class Trainer:
     def set_learning_rate(self, rate: float, group: int | None = None) -> None:
         """Change the learning rate of one parameter group, or of all."""
         rates = self._fixed[layout.LEARNING_RATES]
+        if not isinstance(rate, SupportsFloat):
+            raise TypeError(f"rate: expected a number, got {type(rate).__name__}")
+        if not isinstance(group, SupportsIndex | None):
+            raise TypeError(f"group: expected an integer or None, got {type(group).__name__}")
         if not 0 <= rate < math.inf:
             raise ValueError(f"rate: expected a finite number that is not negative, got {rate}")
         if group is not None and group not in range(len(rates)):
             raise ValueError(f"group: expected 0 to {len(rates) - 1}, got {group}")
         with self._lock:
-            rates[slice(None) if group is None else group] = rate
+            rates[slice(None) if group is None else int(group)] = rate
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """A copy of the parameters and buffers, under the keys of the PyTorch model's `state_dict`."""

@@ -89,10 +89,20 @@ def test_a_wrong_feed_leaves_the_state_as_it_was(bert, change, error, message):
     np.testing.assert_equal(upset.state_dict(), steady.state_dict())
 
 
-@pytest.mark.parametrize(("rate", "group"), [(-1, None), (float("nan"), None), (0.1, 1)])
-def test_a_wrong_learning_rate(bert, rate, group):
+@pytest.mark.parametrize(
+    ("rate", "group", "error", "message"),
+    [
+        (-1, None, ValueError, "rate: expected a finite"),
+        (float("nan"), None, ValueError, "rate: expected a finite"),
+        ("0.1", None, TypeError, "rate: expected a number, got str"),
+        ([0.1], None, TypeError, "rate: expected a number, got list"),
+        (0.1, 1, ValueError, "group: expected 0 to 0"),
+        (0.1, 0.0, TypeError, "group: expected an integer or None, got float"),
+    ],
+)
+def test_a_wrong_learning_rate(bert, rate, group, error, message):
     trainer = ortops.Trainer(bert[0])
-    with pytest.raises(ValueError, match="expected"):
+    with pytest.raises(error, match=message):
         trainer.set_learning_rate(rate, group)
     assert trainer.learning_rates == (0.01,)
 
@@ -138,12 +148,23 @@ def test_a_failed_save_keeps_the_old_checkpoint(bert, tmp_path, monkeypatch):
 def test_a_checkpoint_of_two_files_never_overwrites_its_data(bert, tmp_path, monkeypatch):
     trainer = ortops.Trainer(bert[0])
     monkeypatch.setattr("ortops._files.writing._LIMIT", 1000)
-    monkeypatch.setattr("ortops._training.files._MAY_NEED_TWO_FILES", 1000)
     for data in ("run.data", "run.1.data", "run.data"):
         trainer.step(*batches(1))
         trainer.save(tmp_path / "run")
         assert {file.name for file in tmp_path.iterdir()} == {"run", data}
     np.testing.assert_equal(ortops.Trainer(tmp_path / "run").state_dict(), trainer.state_dict())
+
+
+def test_a_renamed_checkpoint_keeps_its_data(bert, tmp_path, monkeypatch):
+    trainer = ortops.Trainer(bert[0])
+    monkeypatch.setattr("ortops._files.writing._LIMIT", 1000)
+    trainer.save(tmp_path / "run")
+    (tmp_path / "run").rename(tmp_path / "best")
+    for data in ("run.1.data", "run.2.data", "run.1.data"):
+        trainer.step(*batches(1))
+        trainer.save(tmp_path / "run")
+        assert {file.name for file in tmp_path.iterdir()} == {"best", "run.data", "run", data}
+    assert [ortops.Trainer(tmp_path / name).steps for name in ("best", "run")] == [0, 3]
 
 
 def test_training_needs_no_pytorch(bert, tmp_path):
@@ -157,7 +178,7 @@ def test_training_needs_no_pytorch(bert, tmp_path):
 
 
 def test_trained_weights_go_into_an_inference_model(tmp_path):
-    model, batch = models.classifier(nn.BatchNorm1d(8, track_running_stats=False), nn.LayerNorm(8)), models.labelled()
+    model, batch = models.classifier(nn.BatchNorm1d(8), nn.LayerNorm(8)), models.labelled()
     training_step(model, batch, tmp_path / "step", optimizer=torch.optim.SGD(model.parameters(), lr=0.5))
     for name, optimize in {"named": False, "merged": True}.items():
         to_onnx(model.net.eval(), batch[:1], tmp_path / name, input_names=["x"], optimize=optimize)
