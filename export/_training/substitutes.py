@@ -63,7 +63,7 @@ def _attention_for_training(*positional: Any) -> tuple[Tensor, ...]:
     transposed = [
         name
         for name in ("query", "key", "value")
-        if tuple(arguments[f"{name}_perm"]) == BHSD and _is_transposed(arguments[name])
+        if tuple(arguments[f"{name}_perm"]) == BHSD and _attention.is_transposed(arguments[name])
     ]
     for name in transposed:
         arguments.update({name: arguments[name].transpose(1, 2), f"{name}_perm": BSHD})
@@ -71,10 +71,6 @@ def _attention_for_training(*positional: Any) -> tuple[Tensor, ...]:
         return tuple(_attention.FORWARD(**arguments))
     output, row_max, row_sum, unrounded = _attention.FORWARD(**{**arguments, "output_perm": BSHD})
     return output.transpose(1, 2), row_max, row_sum, unrounded.transpose(1, 2) if unrounded.dim() == 4 else unrounded
-
-
-def _is_transposed(heads: Tensor) -> bool:
-    return heads.dim() == 4 and bool(0 < heads.stride(1) < heads.stride(2))
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {

@@ -123,5 +123,19 @@ def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
+def without_repeats(mask: Tensor) -> Tensor:
+    """An expanded mask at its size in memory. A trace gets it whole, as its strides may differ from run to run."""
+    if is_tracing():
+        return mask
+    return mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride())]
+
+
+def autocast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """`autocast` that does not write every element of an expanded view, unless each needs its own gradient."""
+    if mask.requires_grad or is_tracing():
+        return autocast(mask, dtype)
+    return autocast(without_repeats(mask), dtype).expand(mask.shape)
+
+
 def mask_or_bias(mask: Tensor | None) -> dict[str, Tensor | None]:
     return {"bias" if mask is not None and mask.is_floating_point() else "mask": mask}

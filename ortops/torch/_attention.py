@@ -85,7 +85,7 @@ def attention(
     _arguments.expect_dense_or_none(_NAME, attn_mask=attn_mask, alibi_slopes=alibi_slopes, sinks=sinks)
     if (dtype := _arguments.autocast_dtype(query)) is not None:
         query, key, value = (_arguments.autocast(tensor, dtype) for tensor in (query, key, value))
-        attn_mask = None if attn_mask is None else _autocast_mask(attn_mask, dtype)
+        attn_mask = None if attn_mask is None else _arguments.autocast_mask(attn_mask, dtype)
     options = {
         **_score_rules(scale, softcap, is_causal, window, align),
         **_arguments.randomness(_NAME, _arguments.probability(_NAME, "dropout_p", dropout_p), seed, offset),
@@ -103,14 +103,6 @@ def attention(
         if lengths is not None:
             raise ValueError(f"{_NAME}: {name}: expected None unless the layout is 'THD', got {lengths!r:.80}")
     return _dense((query, key, value), attn_mask, layout, options)
-
-
-def _autocast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casting an expanded view would write every element of it."""
-    if mask.requires_grad or _arguments.is_tracing():
-        return _arguments.autocast(mask, dtype)
-    distinct = mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride())]
-    return _arguments.autocast(distinct, dtype).expand(mask.shape)
 
 
 def _score_rules(scale: Any, softcap: Any, is_causal: bool, window: Any, align: str) -> dict[str, Any]:
@@ -191,13 +183,18 @@ def _dense(heads: Sequence[Tensor], mask: Tensor | None, layout: str, options: A
         output = _run(heads, [BSHD] * 3, options)
     else:
         # As in PyTorch, results are laid out like their sources, so merging the heads afterwards copies nothing.
-        swapped = [not _arguments.is_exporting() and 0 < tensor.stride(1) < tensor.stride(2) for tensor in heads]
+        swapped = [not _arguments.is_exporting() and is_transposed(tensor) for tensor in heads]
         heads = [tensor.transpose(1, 2) if swap else tensor for tensor, swap in zip(heads, swapped, strict=True)]
         output = _run(heads, [BSHD if swap else BHSD for swap in swapped], options)
         output = output.transpose(1, 2) if swapped[0] else output
     for _ in range(rank, 4):
         output = output.squeeze(0)
     return output.reshape(*batch, *output.shape[1:]) if rank > 4 else output
+
+
+def is_transposed(heads: Tensor) -> bool:
+    """Whether this [B, H, S, D] tensor lies in memory as [B, S, H, D], the order that a projection writes."""
+    return heads.dim() == 4 and bool(0 < heads.stride(1) < heads.stride(2))
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,7 @@ from torch import Tensor
 
 from ortops._operators.kl_div import REDUCTIONS
 from ortops.torch._arguments import integer_tensor
-
-Arguments = Mapping[str, Any]
+from ortops.torch._operator import Arguments
 
 
 def _wide(tensor: Tensor) -> Tensor:

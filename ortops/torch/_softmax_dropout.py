@@ -34,7 +34,7 @@ def softmax_dropout(
     _arguments.expect_dense_or_none(name, mask=mask)
     p = _arguments.probability(name, "p", p)
     if mask is not None and mask.dtype != scores.dtype:
-        mask = _arguments.autocast(mask, torch.float32)
+        mask = _arguments.autocast_mask(mask, torch.float32)
     output: Tensor = FORWARD(
         scores=scores if scores.dim() else scores[None],  # ONNX's `Softmax` needs an axis
         scale=_arguments.real(name, "scale", scale),

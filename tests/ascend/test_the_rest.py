@@ -11,6 +11,7 @@ from ortops.torch.ascend.contrib.function import fuse_add_softmax_dropout
 from ortops.torch.ascend.contrib.module import DropoutWithByteMask
 from tests.operators.case import Draw, Trial
 from tests.support import philox
+from tests.support.front_ends import Recorder
 
 
 def next_seed():
@@ -67,6 +68,15 @@ def test_fuse_add_softmax_dropout(training, dtype):
     trial = Trial("softmax_dropout", {**arguments, "training": training, "dim": 2, "seed": next_seed()})
     trial.check(lambda scores, mask, **_: fuse_add_softmax_dropout(training, module, mask, scores, 64, 0.25, 2))
     assert module.call_count == (0 if training else 1)
+
+
+def test_an_expanded_mask_of_another_type_stays_small():
+    draw = Draw()
+    scores, mask = draw.noise(2, 3, 9, 37), draw.noise(37).half().expand(2, 3, 9, 37)
+    with Recorder() as recorder:
+        actual = fuse_add_softmax_dropout(True, None, mask, scores, 64, 0)
+    assert recorder.calls[0][1]["bias"].stride() == (0, 0, 0, 1)
+    torch.testing.assert_close(actual, (scores / 8 + mask).softmax(-1))
 
 
 def test_outside_training_the_module_has_the_last_word():

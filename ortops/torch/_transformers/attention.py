@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ortops._operators.attention import BHSD, BSHD, OPEN
 from ortops.torch import _arguments
-from ortops.torch._attention import FORWARD, broadcast_heads, wanted_outputs
+from ortops.torch._attention import FORWARD, broadcast_heads, is_transposed, wanted_outputs
 from ortops.torch._transformers.deferred import DeferredMask, Rules
 
 _NAME = 'attn_implementation="ortops"'
@@ -116,7 +116,7 @@ def _head_arguments(heads: Sequence[Tensor], rules: Rules) -> dict[str, Any]:
     for name, tensor in zip(("query", "key", "value"), heads, strict=True):
         if rules.edges is not None:
             tensor, perm = tensor.transpose(1, 2).flatten(0, 1).unsqueeze(0), BSHD
-        elif not _arguments.is_tracing() and 0 < tensor.stride(1) < tensor.stride(2):
+        elif not _arguments.is_tracing() and is_transposed(tensor):
             # Its gradient then arrives in the order that the projection wrote, and needs no copy.
             tensor, perm = tensor.transpose(1, 2), BSHD
         else:

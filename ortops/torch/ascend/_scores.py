@@ -113,7 +113,7 @@ def dense_arguments(
 
     gap, (left, right) = keys - queries, visibility.band
     arguments: dict[str, Any] = band_arguments(visibility.band, bottom_right=visibility.bottom_right)
-    masks = [] if hidden is None else [_without_repeats(hidden) == 0]
+    masks = [] if hidden is None else [_arguments.without_repeats(hidden) == 0]
     if prefix is not None:
         masks.append((column() <= row(gap)) | (column() < prefix.to(query.device)[:, None, None, None]))
     if encoding.is_alibi:
@@ -145,13 +145,6 @@ def _side(tokens: int) -> int:
 
 def _widened(tensor: Tensor, query: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(query.dtype, torch.float32))
-
-
-def _without_repeats(mask: Tensor) -> Tensor:
-    """An expanded mask at its size in memory, so that inverting it does not multiply that."""
-    if _arguments.is_tracing():
-        return mask
-    return mask[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in mask.stride())]
 
 
 def _read_prefix(operator: str, prefix: Lengths) -> Tensor:
