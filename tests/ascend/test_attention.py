@@ -88,13 +88,14 @@ def test_absent_inputs_have_no_gradient():
     assert gradients[6].shape == (0,)
 
 
-def test_a_drawn_seed_is_returned_and_follows_the_generator():
-    arguments = build(keep_prob=0.5)
+@pytest.mark.parametrize("seed", [{}, {"seed": None}], ids=["default", "None"])
+def test_a_drawn_seed_is_returned_and_follows_the_generator(seed):
+    arguments = build(keep_prob=0.5, **seed)
     torch.manual_seed(3)
     first, second = (torch_npu.npu_fusion_attention_v2(**arguments) for _ in range(2))
     assert type(first[4]) is int
     assert first[4] != second[4]
-    assert_same_bits(output(**arguments, seed=first[4], offset=first[5]), first[0])
+    assert_same_bits(output(**arguments | {"seed": first[4], "offset": first[5]}), first[0])
     torch.manual_seed(3)
     assert_same_bits(output(**arguments), first[0])
 

@@ -86,6 +86,7 @@ def test_a_dropout_mask_is_refused():
         ({**SAVED, "softmax_sum": None}, ValueError, "softmax_sum: expected all of"),
         ({**SAVED, "attention_in": STATISTIC[:1]}, ValueError, "attention_in: expected the result's shape"),
         ({"softmax_in": STATISTIC}, ValueError, "softmax_in: expected None"),
+        ({**DROP, "seed": None}, TypeError, "seed: expected the seed that the forward pass returned"),
         ({**DROP, "numels": 5}, ValueError, "numels: expected 0 or the number of probabilities, 10640"),
         (in_float64(reference.arguments(Draw())), TypeError, "query: .* autograd differentiates"),
     ],

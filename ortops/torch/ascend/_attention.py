@@ -110,7 +110,7 @@ def npu_fusion_attention_v2(
     visibility = Visibility(_NAME, atten_mask, sparse_mode, (pre_tokens, next_tokens), prefix)
     scale = _arguments.real(_NAME, "scale", scale)
     encoding = Encoding(_NAME, pse, pse_type, scale, (q_start_idx, kv_start_idx))
-    draws = not isinstance(seed, Tensor) and seed == 0 and offset == 0
+    draws = seed is None or (not isinstance(seed, Tensor) and seed == 0 and offset == 0)
     shared = _calls.shared_arguments(
         _NAME, scale, keep_prob, None if draws else seed, offset, padding_mask=padding_mask, dropout_mask=dropout_mask
     )

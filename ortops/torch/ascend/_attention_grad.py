@@ -136,6 +136,8 @@ def npu_fusion_attention_grad_v2(
     # The forward's empty `softmax_out` comes back as `softmax_in`.
     if isinstance(softmax_in, Tensor) and 0 in _arguments.sizes_of(softmax_in):
         softmax_in = None
+    if seed is None and keep_prob != 1:  # a fresh seed would drop other probabilities than the forward did
+        raise TypeError(f"{_NAME}: seed: expected the seed that the forward pass returned, got None")
     shared = _calls.shared_arguments(
         _NAME, scale, keep_prob, seed, offset, padding_mask=padding_mask, softmax_in=softmax_in
     )
