@@ -23,7 +23,12 @@ _ELEMENT_TYPES = [f"tensor({name})" for name in ("float", "float16", "bfloat16",
 def register_operators() -> None:
     """The exporter reads this table of translations anew for each export."""
     for operator in OPERATORS.values():
-        torch_op(operator.op.name(), trace_only=True)(translation(symbolic_for(operator.signature)))
+        translate = functools.wraps(_ortops_operator)(translation(symbolic_for(operator.signature)))
+        torch_op(operator.op.name(), trace_only=True)(translate)
+
+
+def _ortops_operator():  # type: ignore[no-untyped-def]
+    """The source that onnxscript parses for each of ours, on every export. It logs errors for `*arguments` or `Any`."""
 
 
 def translation(symbolic: Symbolic) -> Callable[..., Any]:
