@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def undisturbed(model: object) -> Iterator[None]:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), _contents_kept(plain_tensors(model).values()):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
@@ -33,13 +33,28 @@ def undisturbed(model: object) -> Iterator[None]:
             table.update(content)
 
 
-@contextlib.contextmanager
-def buffers_kept(model: object) -> Iterator[None]:
+def buffers_kept(model: object) -> contextlib.AbstractContextManager[None]:
     """For tracing on real tensors, which updates running statistics in place."""
-    saved = [(buffer, buffer.clone()) for buffer in model.buffers()] if isinstance(model, nn.Module) else []
+    return _contents_kept(model.buffers() if isinstance(model, nn.Module) else ())
+
+
+def plain_tensors(model: object) -> dict[str, Tensor]:
+    """The attributes that are neither parameters nor buffers. No tracer swaps them for fakes, so writes are real."""
+    return {
+        f"{prefix}.{key}" if prefix else key: value
+        for prefix, module in (model.named_modules() if isinstance(model, nn.Module) else ())
+        for key, value in vars(module).items()
+        if type(value) is Tensor and not value.is_inference()
+    }
+
+
+@contextlib.contextmanager
+def _contents_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+    comparable = (t for t in tensors if t.layout == torch.strided and not (t.is_meta or t.is_nested))
+    saved = [(tensor, tensor.detach().clone()) for tensor in comparable]
     try:
         yield
     finally:
-        for buffer, content in saved:
-            if not torch.equal(buffer, content):
-                buffer.detach().copy_(content)
+        for tensor, content in saved:
+            if not torch.equal(tensor, content):
+                tensor.detach().copy_(content)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
@@ -37,6 +36,8 @@ class Arguments:
         dynamic_shapes: Any = None,
         dynamic_axes: Mapping[str, Any] | None = None,
     ) -> None:
+        if isinstance(args, Mapping):
+            raise TypeError("args: expected a tuple of positional arguments, got a dict; pass that as `kwargs`")
         args = (args,) if isinstance(args, Tensor) else tuple(args)
         if not kwargs and args and isinstance(args[-1], dict):
             args, kwargs = args[:-1], args[-1]
@@ -89,7 +90,9 @@ def _inputs_in(value: Any, shapes: Any, path: tuple[str, ...]) -> Iterator[Input
         yield from _inputs_in(child, (shapes or {}).get(key), (*path, str(key)))
 
 
-def _dynamic_axes(name: str, tensor: torch.Tensor, given: Any) -> dict[int, Any]:
+def _dynamic_axes(name: str, tensor: Tensor, given: Any) -> dict[int, Any]:
+    if isinstance(given, str | Dim):
+        raise TypeError(f"dynamic axes of {name!r}: expected a dict such as {{0: 'batch'}} or a list, got {given!r}")
     axes = dict(given) if isinstance(given, Mapping) else dict(enumerate(given or ()))
     if outside := [axis for axis in axes if not isinstance(axis, int) or not -tensor.dim() <= axis < tensor.dim()]:
         raise ValueError(f"dynamic axes of {name!r}: expected axes of a rank {tensor.dim()} tensor, got {outside}")

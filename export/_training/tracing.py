@@ -28,7 +28,7 @@ from ortops.export._training.decompositions import decompositions
 from ortops.export._training.inputs import Arguments, Input
 from ortops.export._training.substitutes import substituted
 from ortops.export._training.weights import Weight
-from ortops.export._undisturbed import undisturbed
+from ortops.export._undisturbed import plain_tensors, undisturbed
 
 
 @dataclass
@@ -47,6 +47,7 @@ def trace(model: nn.Module, arguments: Arguments, weights: Sequence[Weight], wrt
     carried = [weight for weight in weights if weight.name not in wrt]
     writable = {item.name for item in arguments.inputs} | {weight.name for weight in carried}
     differentiated: list[str] = []
+    plain = [(name, tensor, tensor._version) for name, tensor in plain_tensors(model).items()]
 
     def both_passes(*tensors: Tensor) -> list[Tensor]:
         leaves = dict(zip(names, tensors, strict=True))
@@ -59,6 +60,8 @@ def trace(model: nn.Module, arguments: Arguments, weights: Sequence[Weight], wrt
         loss = _checked_loss(model(*args, **kwargs))
         if changed := [name for name in wrt if leaves[name]._version]:
             raise ValueError(f"the model changes {changed} in its forward pass, and they are also to be trained")
+        if changed := [name for name, tensor, version in plain if tensor._version != version]:
+            raise ValueError(f"the model changes {changed} in its forward pass; register them as buffers")
         results = torch.autograd.grad(loss, [leaves[name] for name in wrt], allow_unused=True)
         found = {name: result for name, result in zip(wrt, results, strict=True) if result is not None}
         differentiated.extend(found)

@@ -1,5 +1,6 @@
 """What `to_onnx` takes, what it writes and what it leaves alone."""
 
+import contextlib
 import copy
 
 import onnx
@@ -76,6 +77,20 @@ def test_the_model_and_the_generator_are_left_as_found(dynamo):
     assert [module.training for module in model.parts] == [True, True, False]
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert torch.equal(torch.get_rng_state(), generator)
+
+
+@both_exporters
+def test_a_write_to_a_plain_attribute_is_undone(dynamo):
+    model = Call(lambda linear, x: linear(x) * linear.calls.add_(1), nn.Linear(32, 32))
+    model.parts[0].calls, model.unused = torch.zeros(()), torch.eye(2).to_sparse()
+    with pytest.raises(torch.onnx.OnnxExporterError, match="as buffer") if dynamo else contextlib.nullcontext():
+        export(model, example(), dynamo)
+    assert model.parts[0].calls == 0
+
+
+def test_onnxscript_has_no_complaint_about_our_translations(caplog):
+    export(layer(), example(), dynamo=True)
+    assert not [record.message for record in caplog.records if record.name.startswith("onnxscript")]
 
 
 def test_an_exported_program():

@@ -183,6 +183,19 @@ def test_the_model_and_pytorch_are_left_as_found():
     assert "ortops" not in str(torch.export.export(model.net[2], (randn(3),)).run_decompositions())
 
 
+def test_a_dict_in_place_of_args_is_refused():
+    with pytest.raises(TypeError, match=r"args: .* `kwargs`"):
+        gradients(nn.Linear(3, 1), {"input": randn(3)}, io.BytesIO())
+
+
+def test_a_write_to_a_plain_attribute_is_refused_and_undone():
+    model = Loss(nn.Linear(3, 3), lambda net, x: net(x).sum() / net.calls.add_(1))
+    model.net.calls = torch.zeros(())
+    with pytest.raises(ValueError, match=r"net\.calls.* register them as buffers"):
+        gradients(model, (randn(3),), io.BytesIO())
+    assert model.net.calls == 0
+
+
 def hidden_in_a_list():
     net = nn.Linear(3, 3)
     held = [net.weight]
@@ -198,6 +211,8 @@ def hidden_in_a_list():
         (Loss(nn.Linear(3, 3), None), {"wrt": ["net.wieght"]}, ValueError, "wrt: .*'net.wieght'"),
         (Loss(nn.Linear(3, 3), None), {"dynamo": False}, TypeError, "got dynamo"),
         (Loss(nn.Linear(3, 3), None), {"input_names": ["net.bias"]}, ValueError, "net.bias"),
+        (nn.Linear(3, 1), {"dynamic_shapes": ["b"]}, TypeError, "axes of 'input': expected a dict"),
+        (nn.Linear(3, 1), {"dynamic_shapes": [torch.export.Dim("b")]}, TypeError, "axes of 'input': expected a dict"),
         (Loss(nn.Conv1d(2, 2, 2), lambda net, x: net(x).sum()), {}, NotImplementedError, "convolution_backward"),
         (Loss(nn.Linear(3, 3), lambda net, x: net(x).sum() / len(x)), varying([0], 0), ValueError, "needs it to be 2"),
         (Loss(nn.Linear(3, 3), lambda net, x: net(x).sum() if x.any() else x), {}, NotImplementedError, "control flow"),
