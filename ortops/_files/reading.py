@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from ortops._files.tensors import SMALL_BYTES, bytes_of, forget_location, map_tensors, stored_at
+from ortops._files.tensors import SMALL_BYTES, bytes_of, forget_location, map_tensors, stored_at, tensors_of
+from ortops._text import first_cause
 
 # Keys in `model.meta`: the real paths of the files that a model was read from.
 MODEL_FILE = "ortops.model_file"
@@ -29,7 +33,7 @@ _OTHER_FORMATS = (
 
 
 def load_model(source: onnx.ModelProto | str | os.PathLike[str]) -> ir.Model:
-    """A model that can be changed without changing `source`. External weights stay on disk."""
+    """A sorted model that can be changed without changing `source`. External weights stay on disk."""
     if isinstance(source, onnx.ModelProto):
         model = _deserialize(source, "the model")
         map_tensors(model, _borrowed)
@@ -95,18 +99,34 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
     if proto.graph.sparse_initializer or proto.training_info:
         raise ValueError(f"{label} has sparse initializers or training_info, which ortops cannot keep")
     try:
-        model = ir.serde.deserialize_model(proto)
+        with _silenced(logging.getLogger(ir.serde.__name__)):
+            model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError) as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise ValueError(f"{label} is not a valid ONNX model: {cause}") from error
+        raise ValueError(f"{label} is not a valid ONNX model: {first_cause(error)}") from error
     # The standard domain has two names. onnx-ir settles on one for the nodes, but not for the imports.
     for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
         if "ai.onnx" in imports:
             imports.setdefault("", imports.pop("ai.onnx"))
+    for tensor in tensors_of(model):
+        if tensor.dtype == ir.DataType.UNDEFINED:
+            raise ValueError(f"{label} is not a valid ONNX model: the tensor {tensor.name!r} has no type")
     _check_connected(model, label)
+    _sort(model, label)
     return model
+
+
+@contextmanager
+def _silenced(logger: logging.Logger) -> Iterator[None]:
+    """onnx-ir warns, with unescaped names, of the faults that we go on to report."""
+
+    def never(_: logging.LogRecord) -> bool:
+        return False
+
+    logger.addFilter(never)
+    try:
+        yield
+    finally:
+        logger.removeFilter(never)
 
 
 def _check_connected(model: ir.Model, label: str) -> None:
@@ -114,6 +134,15 @@ def _check_connected(model: ir.Model, label: str) -> None:
     for value in (*model.graph.outputs, *(value for node in nodes for value in node.inputs)):
         if value is not None and value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
             raise ValueError(f"{label} is not a valid ONNX model: nothing produces {value.name!r}")
+
+
+def _sort(model: ir.Model, label: str) -> None:
+    """Float16 converters append their casts at the end, and ONNX Runtime lets that pass."""
+    try:
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            graph.sort()
+    except ValueError as error:
+        raise ValueError(f"{label} is not a valid ONNX model: its nodes form a cycle") from error
 
 
 def _borrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -21,6 +21,7 @@ from ortops._files.tensors import (
     tensor_protos,
     tensors_of,
 )
+from ortops._text import first_cause
 
 _LIMIT = onnx.checker.MAXIMUM_PROTOBUF
 # Offsets in a data file are multiples of a page, so that a runtime can map the weights instead of copying them.
@@ -84,6 +85,8 @@ def _skeleton(model: ir.Model) -> tuple[onnx.ModelProto, _LeftOut]:
     try:
         map_tensors(model, stub)
         proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise ValueError(f"the model is corrupt and cannot be written: {first_cause(error)}") from error
     finally:
         restored = iter(originals)
         map_tensors(model, lambda _: next(restored))

@@ -54,9 +54,28 @@ def test_what_is_no_file_is_named(tmp_path):
             load_model(tmp_path / name)
 
 
-def test_a_value_that_nothing_produces_is_named():
-    with pytest.raises(ValueError, match="nothing produces 'ghost'"):
-        load_model(parse("g (float[2] x) => (float[2] y) { y = Add(x, ghost) }"))
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [("y = Add(x, ghost)", "nothing produces 'ghost'"), ("a = Neg(y) y = Add(x, a)", "form a cycle")],
+)
+def test_a_graph_that_cannot_run_is_refused_and_nothing_is_logged(body, cause, caplog):
+    with pytest.raises(ValueError, match=cause):
+        load_model(parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"))
+    assert not caplog.records
+
+
+def test_a_tensor_without_a_type_is_named():
+    model = encoder()
+    model.graph.initializer[-1].ClearField("data_type")
+    with pytest.raises(ValueError, match="'wo' has no type"):
+        load_model(model)
+
+
+def test_a_name_that_is_not_text_is_refused():
+    model = parse("g (float[2] x) => (float[2] y) { inner = Neg(x) y = Neg(inner) }")
+    model = onnx.ModelProto.FromString(model.SerializeToString().replace(b"inner", b"inne\xff"))
+    with pytest.raises(ValueError, match="corrupt"):
+        ortops.lower(model)
 
 
 @pytest.mark.parametrize(

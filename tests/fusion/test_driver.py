@@ -138,7 +138,9 @@ def test_functions_stay_where_nothing_is_fused():
 def test_nodes_that_are_out_of_order():
     model = graph(PLAIN)
     model.graph.node.reverse()
-    fires(model)
+    fused, report = ortops.fuse(model)
+    assert report.counts == {"Attention": 1}
+    assert_same_results(model, fused, [feeds_for(model, SIZES[0])])
 
 
 @pytest.mark.parametrize("split", ["(all, i2)", "(all, sizes)"])
