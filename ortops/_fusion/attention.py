@@ -21,13 +21,6 @@ from ortops._operators.attention import ATTENTION, OPEN
 
 QUERY_ROLES = (BATCH, HEAD, QUERY, WIDTH)
 KEY_ROLES = (BATCH, HEAD, KEY, WIDTH)
-_ABSORBED = {
-    "Transpose": "transposes",
-    "Expand": "repeated heads",
-    "Tile": "repeated heads",
-    "Mul": "scale",
-    "Div": "scale",
-}
 
 
 @dataclass
@@ -87,7 +80,7 @@ def write(g: Edit, found: Found, reader: TermReader, only_if_better: bool = Fals
     """Replace the attention that was found, and return the outputs of the new node."""
     masking = masks.resolve(found.steps, reader, found.sizes[QUERY], found.sizes[KEY], found.band, found.may_average)
     best = found.best()
-    g.absorbed += sorted({_ABSORBED[op] for stop in best if stop is not None for op in stop.passed})
+    g.absorbed += sorted({copy for stop in best if stop is not None for copy in stop.passed})
     is_smaller = masking.band != found.band or any(step.term.is_repeated for step in found.steps)
     if only_if_better and not g.absorbed and not is_smaller:
         return ()

@@ -16,6 +16,15 @@ from ortops._fusion.nodes import only_reader, op_of, operand
 from ortops._fusion.terms import BATCH, HEAD, WIDTH
 from ortops._fusion.views import View
 
+# The operators that touch every element, and what the report calls them.
+_COPIES = {
+    "Transpose": "transposes",
+    "Expand": "repeated heads",
+    "Tile": "repeated heads",
+    "Mul": "scale",
+    "Div": "scale",
+}
+
 
 @dataclass(frozen=True)
 class Stop:
@@ -24,12 +33,12 @@ class Stop:
     value: ir.Value
     view: View
     scale: float = 1.0
-    # The operators on the way that touch every element.
+    # The `_COPIES` on the way.
     passed: tuple[str, ...] = ()
     trail: tuple[ir.Value, ...] = ()
 
     def then(self, node: ir.Node, value: ir.Value, view: View, scale: float = 1.0) -> Stop:
-        copies = (node.op_type,) if node.op_type in ("Transpose", "Expand", "Tile", "Mul", "Div") else ()
+        copies = (_COPIES[node.op_type],) if node.op_type in _COPIES else ()
         return Stop(value, view, self.scale * scale, self.passed + copies, (*self.trail, self.value))
 
 

@@ -16,7 +16,7 @@ class Fused:
     operator: str
     # The name of a node of the original graph: for attention, its softmax.
     at: str
-    # What the node took over beyond its core, such as "causal" or "grouped heads".
+    # What the node took over beyond its core, such as "causal" or "repeated heads".
     absorbed: tuple[str, ...] = ()
 
 

@@ -61,7 +61,7 @@ def read_scores(
             floor = reader.operand(others[0], view, dtype)
         elif op == "Tanh" and is_plain:
             found.attributes["softcap"], scale = scale, 1.0
-        elif not is_float_cast(facts, node) and not views.moves_elements(facts, node):
+        elif not views.is_float_cast(facts, node) and not views.moves_elements(facts, node):
             raise NearMissError(f"its scores pass through {op}")
         moves = views.moves_elements(facts, node)
         earlier = views.backward(facts, node, view) if moves else views.before_broadcast(view, facts.shape(before))
@@ -102,12 +102,6 @@ def _factor(term: Term, op: str) -> Term:
     if KEY in term.roles:
         raise NearMissError("its scores are multiplied by something that varies from key to key")
     return term if op == "Mul" else apply("Reciprocal", term)
-
-
-def is_float_cast(facts: Facts, node: ir.Node) -> bool:
-    dtypes = (facts.dtype(value) for value in (*inputs_of(node)[:1], *node.outputs))
-    is_wide = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-    return op_of(node) in ("Cast", "CastLike") and all(dtype in is_wide for dtype in dtypes)
 
 
 def zeroes_hidden_keys(reader: TermReader, found: Found, where: ir.Node, value: ir.Value, view: View) -> bool:

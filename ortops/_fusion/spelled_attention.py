@@ -15,7 +15,7 @@ from ortops._fusion.editor import Edit, Editor, NearMissError
 from ortops._fusion.facts import Facts, stored_tensor
 from ortops._fusion.nodes import RESHAPES, label, only_reader, op_of, operand
 from ortops._fusion.nodes import operands as inputs_of
-from ortops._fusion.scores import after_nan_guard, is_float_cast, is_over_last_axis, read_scores, zeroes_hidden_keys
+from ortops._fusion.scores import after_nan_guard, is_over_last_axis, read_scores, zeroes_hidden_keys
 from ortops._fusion.shape_rules import product_labels
 from ortops._fusion.term_reader import TermReader
 from ortops._fusion.terms import BATCH, HEAD, KEY, QUERY, WIDTH
@@ -184,7 +184,7 @@ def _read_values(facts: Facts, reader: TermReader, found: Found, value: ir.Value
             value = node.outputs[0]
             continue
         rate = dropout.rate(facts, node)
-        keeps_axes = is_float_cast(facts, node) or rate == 0 or (rate is not None and active is None)
+        keeps_axes = views.is_float_cast(facts, node) or rate == 0 or (rate is not None and active is None)
         after = view if keeps_axes else views.forward(facts, node, view)
         if after is None or node.inputs[0] is not value:
             raise NearMissError(f"its probabilities pass through {op_of(node)}")

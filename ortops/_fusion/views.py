@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ortops._fusion.dims import Dim, Shape, product, quotient, typical
 from ortops._fusion.editor import Edit
 from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import RESHAPES, op_of, operand
+from ortops._fusion.nodes import FLOATS, RESHAPES, op_of, operand
 from ortops._fusion.shape_rules import permutation
 
 
@@ -96,6 +96,13 @@ def moves_elements(facts: Facts, node: ir.Node | None) -> bool:
     if node is not None and op_of(node) in ("Cast", "CastLike"):
         return facts.dtype(operand(node)) is not None and facts.dtype(operand(node)) == facts.dtype(node.outputs[0])
     return op_of(node) in RESHAPES or op_of(node) == "Transpose"
+
+
+def is_float_cast(facts: Facts, node: ir.Node) -> bool:
+    """Whether a node at most rounds its first input."""
+    if op_of(node) not in ("Cast", "CastLike"):
+        return False
+    return {facts.dtype(operand(node)), facts.dtype(node.outputs[0])} <= {*FLOATS, ir.DataType.DOUBLE}
 
 
 def backward(facts: Facts, node: ir.Node, view: View) -> View | None:

@@ -83,9 +83,7 @@ def _producer(value: ir.Value, gone: set[ir.Node]) -> ir.Node | None:
 
 
 def _keeps_elements(g: Edit, node: ir.Node) -> bool:
-    if op_of(node) in ("Cast", "CastLike"):
-        return {g.facts.dtype(operand(node)), g.facts.dtype(node.outputs[0])} <= {*FLOATS, ir.DataType.DOUBLE}
-    return op_of(node) in RESHAPES
+    return op_of(node) in RESHAPES or views.is_float_cast(g.facts, node)
 
 
 def _logits(g: Edit, weights: ir.Value, gone: set[ir.Node]) -> ir.Value | None:
