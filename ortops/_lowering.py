@@ -8,10 +8,11 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
 
 from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import operands
+from ortops._fusion.nodes import blaming, operands, root_graphs
 from ortops._operators.bodies import our_nodes, standard_form, why_library_is_needed
 from ortops._operators.builder import Builder
 from ortops._operators.signature import DOMAIN, MIN_OPSET
+from ortops._text import printable
 
 
 def lower_model(model: ir.Model) -> Counter[str]:
@@ -31,11 +32,12 @@ def lower_model(model: ir.Model) -> Counter[str]:
         for value in (value for node in nodes for value in operands(node)):
             facts.declare(value)
         for node in nodes:
-            _replace(node, Builder(opset))
+            with blaming(node):
+                _replace(node, Builder(opset))
         RemoveUnusedNodesPass()(model)
         _rename(model)
         NameFixPass()(model)
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+    for graph in root_graphs(model):
         graph.opset_imports.pop(DOMAIN, None)
     return Counter(node.op_type for node in nodes)
 
@@ -43,14 +45,16 @@ def lower_model(model: ir.Model) -> Counter[str]:
 def _refuse_what_needs_the_library(model: ir.Model) -> None:
     refused: dict[tuple[str, str], list[ir.Node]] = {}
     for node in our_nodes(model):
-        if reason := why_library_is_needed(node):
+        with blaming(node):
+            reason = why_library_is_needed(node)
+        if reason:
             refused.setdefault((node.op_type, reason), []).append(node)
     causes = [
         f"{op_type} node {first.name or first.outputs[0].name!r}{f' and {len(more)} more' if more else ''}: {reason}"
         for (op_type, reason), (first, *more) in refused.items()
     ]
     if causes:
-        raise ValueError(f"standard ONNX cannot express {'; '.join(causes)}")
+        raise ValueError(printable(f"standard ONNX cannot express {'; '.join(causes)}"))
 
 
 def _replace(node: ir.Node, g: Builder) -> None:

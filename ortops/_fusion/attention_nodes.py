@@ -32,6 +32,8 @@ def fuse_standard(editor: Editor, node: ir.Node) -> None:
     with editor.attempt("Attention", node) as g:
         if unknown := node.attributes.keys() - _KNOWN_ATTRIBUTES:
             raise NearMissError(f"its attribute {min(unknown)} is newer than this version of ortops")
+        if attribute(node, "is_causal", 0) not in (0, 1) or math.isnan(attribute(node, "scale", 1)):
+            raise NearMissError("its is_causal or scale has a value that runtimes read differently")
         if any(map(is_used, node.outputs[3:])):
             raise NearMissError("its scores are also used elsewhere")
         if optional_input(node, 6) is not None:
@@ -54,7 +56,8 @@ def fuse_standard(editor: Editor, node: ir.Node) -> None:
 def improve_ours(editor: Editor, node: ir.Node) -> None:
     """Take in what an exporter left around one of our nodes. Where nothing can be, there is nothing to report."""
     facts, attributes = editor.facts, attributes_of(node)
-    if attributes.pop("revision", REVISION) > REVISION or len(node.inputs) != len(ATTENTION.inputs):
+    is_newer = attributes.pop("revision", REVISION) > REVISION or attributes.keys() - ATTENTION.attributes.keys()
+    if is_newer or len(node.inputs) != len(ATTENTION.inputs):
         return
     inputs = {name: operand(node, index) for index, name in enumerate(ATTENTION.inputs)}
     is_packed = any(facts.shape(inputs[name]) != (1,) for name in ("cu_seqlens_q", "cu_seqlens_k"))

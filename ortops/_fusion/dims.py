@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 _Monomial = tuple[str, ...]
 _TYPICAL_SIZE = 1009
+_MOST_TERMS, _HIGHEST_DEGREE = 64, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +85,12 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 def at_most(small: Dim, large: Dim) -> bool:
     """Whether `small <= large` is certain."""
     return all(coefficient >= 0 for _, coefficient in _terms(large - small))
+
+
+def is_plausible(size: Dim) -> bool:
+    """Whether a size fits into int64 and is worth following. Each squaring doubles the length of a formula."""
+    terms = _terms(size)
+    return len(terms) <= _MOST_TERMS and all(len(m) <= _HIGHEST_DEGREE and -(2**63) <= c < 2**63 for m, c in terms)
 
 
 def typical(size: Dim) -> int:

@@ -10,7 +10,7 @@ from onnx_ir.passes.common import InlinePass
 
 from ortops._fusion import attention_nodes, deformable, opsets, softmax, spelled_attention
 from ortops._fusion.editor import Editor
-from ortops._fusion.nodes import op_of, root_graphs
+from ortops._fusion.nodes import blaming, op_of, root_graphs
 from ortops._fusion.report import Report
 from ortops._operators.bodies import attach_bodies, our_nodes
 from ortops._operators.signature import DOMAIN, MIN_OPSET
@@ -25,12 +25,9 @@ _RULES: dict[str, tuple[Callable[[Editor, ir.Node], None], ...]] = {
 
 
 def fuse_model(model: ir.Model) -> Report:
-    """Rewrite `model` in place, without reading its large weights."""
+    """Rewrite `model`, whose nodes are in order, in place and without reading its large weights."""
     if obstacle := opsets.why_not_convertible(model):
         return Report(notes=(f"Nothing was tried, because {obstacle}.",))
-    # Float16 converters append their casts at the end, and ONNX Runtime lets that pass. A sorted graph stays as it is.
-    for graph in root_graphs(model):
-        graph.sort()
     domains = _domains(model)
     report = _fuse_through_functions(model) if _functions_with_anchors(model) else _fuse(model)
     for domain in domains - _domains(model) - {""}:
@@ -49,7 +46,8 @@ def _fuse(model: ir.Model) -> Report:
         done = len(editor.fused)
         for rule in _RULES.get(op_of(node), ()):
             if len(editor.fused) == done:
-                rule(editor, node)
+                with blaming(node):
+                    rule(editor, node)
     editor.finish()
     notes = []
     opset = model.opset_imports.get("", MIN_OPSET)

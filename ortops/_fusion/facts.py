@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import onnx
@@ -17,11 +17,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ortops._fusion import folding, shape_rules
-from ortops._fusion.dims import Dim, Shape, static, symbol
-from ortops._fusion.nodes import attribute, op_of, operand, optional_input, subgraphs
+from ortops._fusion.dims import Dim, Shape, is_plausible, static, symbol
+from ortops._fusion.nodes import attribute, blaming, op_of, operand, optional_input, subgraphs
 
 # Elements are followed only in tensors of at most this many: shapes, axes and scales.
 _SMALL = 64
+# Attributes of `Constant` that hold no dense tensor of numbers.
+_UNREAD_CONSTANTS = ("sparse_value", "value_string", "value_strings")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ class Facts:
             return None
         fact = self._fact(value)
         shape = static(fact.shape)
-        if fact.content is not None or shape is None or math.prod(shape) > _SMALL:
+        if fact.content is not None or not _is_followed(shape, fact.dtype):
             return fact.content
         if (tensor := stored_tensor(value)) is not None:
             self._known[value] = replace(fact, content=np.array(tensor.numpy()))
@@ -108,7 +110,8 @@ class Facts:
     def learn(self, nodes: Iterable[ir.Node]) -> None:
         """Work out the facts of the outputs of these nodes, which are in order."""
         for node in nodes:
-            found = self._infer(node)
+            with blaming(node):
+                found = self._infer(node)
             for index, value in enumerate(node.outputs):
                 fact = found[index] if index < len(found) else _Fact()
                 # Declared shapes can be stale, so they only fill gaps.
@@ -151,12 +154,13 @@ class Facts:
         dtype = shape_rules.result_type(self, node)
         try:
             shapes = shape_rules.RULES[op](self, node)
-        except (shape_rules.UnknownShapeError, IndexError, ValueError):
+        except (shape_rules.UnknownShapeError, IndexError, OverflowError, ValueError):
             # A branch that is never taken may hold nodes that do not fit their inputs.
             return [_Fact(dtype)]
-        size = static(shapes[0])
-        is_small = len(shapes) == 1 and size is not None and dtype is not None and math.prod(size) <= _SMALL
-        content = folding.fold(self, node, size, dtype) if is_small and size is not None and dtype else None
+        if not all(is_plausible(size) for shape in shapes for size in shape):
+            return [_Fact(dtype)]
+        size = static(shapes[0]) if len(shapes) == 1 else None
+        content = folding.fold(self, node, size, dtype) if dtype and _is_followed(size, dtype) else None
         return [_Fact(dtype, shape, content) for shape in shapes]
 
     def _branches(self, node: ir.Node) -> Sequence[_Fact]:
@@ -248,11 +252,16 @@ class Facts:
         return _Fact(dtype, tuple(shape))
 
 
+def _is_followed(shape: tuple[int, ...] | None, dtype: ir.DataType | None) -> TypeGuard[tuple[int, ...]]:
+    """Text is not: NumPy holds it as objects, which here are sizes."""
+    return shape is not None and math.prod(shape) <= _SMALL and dtype != ir.DataType.STRING
+
+
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor behind a constant, unread. An initializer that is also an input can be overridden, so it is none."""
     producer = value.producer()
     if value.is_graph_input() or (producer is not None and op_of(producer) != "Constant"):
         return None
-    if producer is not None and any(a.is_ref() or a.name == "sparse_value" for a in producer.attributes.values()):
+    if producer is not None and any(a.is_ref() or a.name in _UNREAD_CONSTANTS for a in producer.attributes.values()):
         return None
     return ir.convenience.get_const_tensor(value)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ortops._fusion.dims import Dim, at_most, product, quotient
+from ortops._fusion.dims import Dim, at_most, is_plausible, product, quotient
 from ortops._fusion.nodes import COMPARISONS, RESHAPES, attribute, op_of, operand, operands
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def fold(facts: Facts, node: ir.Node, shape: tuple[int, ...], dtype: ir.DataType
         if result is None:
             return None
         result = np.asarray(result).reshape(shape)
-    except (IndexError, ValueError):
+    except (IndexError, OverflowError, ValueError):
         # The node is wrong for its inputs, which is an error only if it is ever run.
         return None
     if result.dtype != object or all(isinstance(element, int) for element in result.flat):
@@ -145,7 +145,7 @@ def _on_sizes(facts: Facts, op: str, *sizes: Any) -> Dim | None:
         return compare(op, a - b, a - b)
     exact = {"Cast": a, "Neg": -a, "Add": a + b, "Sub": a - b, "Mul": a * b}
     if op in exact:
-        return exact[op]
+        return exact[op] if is_plausible(exact[op]) else None
     if op in ("Max", "Min") and len(sizes) == 2 and (at_most(a, b) or at_most(b, a)):
         return b if at_most(a, b) == (op == "Max") else a
     if op == "Div" and (whole := quotient(a, b)) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from ortops._fusion.terms import BOOL, Term, apply, scalar
 SWALLOWS = -1e15
 # Here float32 has steps of 64. What a sum keeps of a score is rounding noise, so a fill may be written as a sum.
 _NEARLY_SWALLOWS = -1e9
+# A sum of more is kept whole. Summands that share their own summands would be exponentially many.
+_MOST_PIECES = 32
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,9 @@ def resolve(
     """`given` is a band that already hides keys. Without `may_average`, a fully hidden row can only give zeros."""
     pieces: list[Step] = []
     for step in steps:
-        parts = list(_pieces(step, is_alone=len(steps) == 1))
-        pieces += [step] if _is_rule_only_as_a_whole(step, parts, queries, keys) else parts
+        parts = list(itertools.islice(_pieces(step, is_alone=len(steps) == 1), _MOST_PIECES + 1))
+        is_whole = len(parts) > _MOST_PIECES or _is_rule_only_as_a_whole(step, parts, queries, keys)
+        pieces += [step] if is_whole else parts
     gates: dict[int, Gate] = {}
     band = given
     for index, piece in enumerate(pieces):

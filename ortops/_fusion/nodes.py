@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import onnx_ir as ir
+
+from ortops._text import printable
 
 # Operators that keep the order of the elements in memory.
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
@@ -17,6 +21,10 @@ VENDOR_DEFORMABLE_ATTENTION = (
     "mmdeploy::MMCVMultiScaleDeformableAttention",
     TENSORRT_PLUGIN,
 )
+
+
+class MalformedNodeError(ValueError):
+    """Says which node is at fault."""
 
 
 def op_of(node: ir.Node | None) -> str:
@@ -39,7 +47,7 @@ def operand(node: ir.Node, index: int = 0) -> ir.Value:
     """An input that the operator cannot do without."""
     value = optional_input(node, index)
     if value is None:
-        raise ValueError(f"node {label(node)!r} ({node.op_type}) lacks input {index}")
+        raise MalformedNodeError(f"{_described(node)} lacks input {index}")
     return value
 
 
@@ -76,3 +84,21 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 def label(node: ir.Node) -> str:
     """How a report names a node. Nodes need not have names, but their outputs do."""
     return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+@contextmanager
+def blaming(node: ir.Node) -> Iterator[None]:
+    """Name `node` in what goes wrong while it is read. The rules take ONNX's own constraints on trust."""
+    try:
+        yield
+    except MalformedNodeError:
+        raise
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = printable(f"{type(error).__name__}: {error}")
+        raise MalformedNodeError(
+            f"{_described(node)} or one near it seems malformed; check the model with onnx.checker ({cause})"
+        ) from error
+
+
+def _described(node: ir.Node) -> str:
+    return printable(f"node {label(node)!r} ({node.op_type})")

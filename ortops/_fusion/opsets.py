@@ -9,10 +9,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ortops._fusion.editor import Edit, Editor
-from ortops._fusion.nodes import attribute, op_of, operand, optional_input, root_graphs
+from ortops._fusion.nodes import attribute, blaming, op_of, operand, optional_input, root_graphs
 from ortops._operators.signature import MIN_OPSET
 
-OLDEST_OPSET = 11
+_OLDEST_OPSET = 11
 
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
 # The attribute that became the second input.
@@ -27,8 +27,8 @@ _NOW_AN_INPUT = {
 
 def why_not_convertible(model: ir.Model) -> str | None:
     opset = model.opset_imports.get("", MIN_OPSET)
-    if opset < OLDEST_OPSET:
-        return f"the model has opset {opset}; convert it to {OLDEST_OPSET} or later first"
+    if opset < _OLDEST_OPSET:
+        return f"the model has opset {opset}; convert it to {_OLDEST_OPSET} or later first"
     for node in _old_nodes(model) if opset < MIN_OPSET else ():
         if attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn":
             return f"a Resize uses tf_half_pixel_for_nn, which opset {MIN_OPSET} lacks"
@@ -40,24 +40,29 @@ def why_not_convertible(model: ir.Model) -> str | None:
 def convert(editor: Editor) -> None:
     model, opset = editor.model, editor.model.opset_imports[""]
     for node in _old_nodes(model):
-        g, op = Edit(editor, node), op_of(node)
-        if (moved := node.attributes.pop(_NOW_AN_INPUT.get(op, ""), None)) is not None:
-            _set_input(node, 1, g.node("Constant", [], {f"value_{moved.type.name.lower()}": _renamed(moved)})[0])
-        if op == "Split" and optional_input(node, 1) is None:
-            node.attributes["num_outputs"] = ir.AttrInt64("num_outputs", len(node.outputs))
-        elif op == "RoiAlign" and opset < 16:
-            name = "coordinate_transformation_mode"
-            node.attributes[name] = ir.AttrString(name, "output_half_pixel")
-        elif op == "Resize" and opset < 13 and optional_input(node, 3) is not None:
-            # The scales had to be given, as an empty tensor, and now must not be.
-            _set_input(node, 2, None)
-        elif op in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:
-            _flatten_first(g, node)
-        if g.nodes:
-            editor.commit(g)
+        with blaming(node):
+            _convert_node(editor, node, opset)
     for graph in root_graphs(model):
         if "" in graph.opset_imports:
             graph.opset_imports[""] = MIN_OPSET
+
+
+def _convert_node(editor: Editor, node: ir.Node, opset: int) -> None:
+    g, op = Edit(editor, node), op_of(node)
+    if (moved := node.attributes.pop(_NOW_AN_INPUT.get(op, ""), None)) is not None:
+        _set_input(node, 1, g.node("Constant", [], {f"value_{moved.type.name.lower()}": _renamed(moved)})[0])
+    if op == "Split" and optional_input(node, 1) is None:
+        node.attributes["num_outputs"] = ir.AttrInt64("num_outputs", len(node.outputs))
+    elif op == "RoiAlign" and opset < 16:
+        name = "coordinate_transformation_mode"
+        node.attributes[name] = ir.AttrString(name, "output_half_pixel")
+    elif op == "Resize" and opset < 13 and optional_input(node, 3) is not None:
+        # The scales had to be given, as an empty tensor, and now must not be.
+        _set_input(node, 2, None)
+    elif op in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:
+        _flatten_first(g, node)
+    if g.nodes:
+        editor.commit(g)
 
 
 def _old_nodes(model: ir.Model) -> list[ir.Node]:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops._fusion import folding, views
-from ortops._fusion.dims import Dim, Shape, at_most, static
+from ortops._fusion.dims import Dim, Shape, at_most, is_plausible, static
 from ortops._fusion.facts import Facts, stored_tensor
 from ortops._fusion.nodes import COMPARISONS, attribute, op_of, operand, operands
 from ortops._fusion.shape_rules import slice_bounds
@@ -67,9 +67,11 @@ class Ramps:
             return None
         if value not in self._known:
             ramp = self._stored(value, shape) or self._computed(value.producer(), shape, depth + 1)
-            if ramp is not None:
-                ramp = Ramp(ramp.start, tuple(0 if n == 1 else s for s, n in zip(ramp.steps, shape, strict=True)))
-            self._known[value] = ramp
+            if ramp is not None and all(map(is_plausible, (ramp.start, *ramp.steps))):
+                steps = tuple(0 if n == 1 else s for s, n in zip(ramp.steps, shape, strict=True))
+                self._known[value] = Ramp(ramp.start, steps)
+            else:
+                self._known[value] = None
         return self._known[value]
 
     def overwrites_all(self, scatter: ir.Node) -> bool:
@@ -160,8 +162,10 @@ class Ramps:
         return a.plus(b, 1 if op == "Add" else -1) if op in ("Add", "Sub") else a
 
     def _sliced(self, node: ir.Node, data: Ramp) -> Ramp | None:
-        start = data.start
-        for axis, bounds in slice_bounds(self._facts, node).items():
+        start, cuts = data.start, slice_bounds(self._facts, node)
+        if cuts is None:
+            return None
+        for axis, bounds in cuts.items():
             if data.steps[axis] != 0:
                 if bounds is None or not at_most(-1, bounds[0]):
                     return None

@@ -62,16 +62,16 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
-def slice_bounds(facts: Facts, node: ir.Node) -> dict[int, tuple[Dim, Dim] | None]:
+def slice_bounds(facts: Facts, node: ir.Node) -> dict[int, tuple[Dim, Dim] | None] | None:
     """For each axis that a `Slice` cuts, its start and end counted from the front, if they are known and the step is 1.
 
-    They are not clamped to the length of the axis.
+    They are not clamped to the length of the axis. None if not even the axes and the steps are known.
     """
-    shape = _shape(facts, operand(node))
-    starts, ends = (_sizes(facts, optional_input(node, index)) for index in (1, 2))
+    shape = facts.shape(operand(node))
+    starts, ends = (facts.sizes(optional_input(node, index)) for index in (1, 2))
     axes, steps = facts.integers(node, 3), facts.integers(node, 4)
-    if axes is None or steps is None:
-        raise UnknownShapeError
+    if shape is None or starts is None or ends is None or axes is None or steps is None:
+        return None
     bounds: dict[int, tuple[Dim, Dim] | None] = {}
     for index, axis in enumerate(axes or range(len(starts))):
         start, end = (_from_front(edge[index], shape[axis]) for edge in (starts, ends))
@@ -188,7 +188,8 @@ def _concat(facts: Facts, node: ir.Node) -> list[Shape]:
 
 def _slice(facts: Facts, node: ir.Node) -> list[Shape]:
     shape = list(_shape(facts, operand(node)))
-    bounds = slice_bounds(facts, node)
+    if (bounds := slice_bounds(facts, node)) is None:
+        raise UnknownShapeError
     starts, ends, steps = (facts.integers(node, index) for index in (1, 2, 4))
     for index, (axis, edges) in enumerate(bounds.items()):
         size = shape[axis]

@@ -159,9 +159,9 @@ class TermReader:
 
     def _slice(self, node: ir.Node, view: View, depth: int) -> Term | None:
         shape, cuts, wider = self._facts.shape(operand(node)), [], list(view)
-        if shape is None or len(shape) != len(view) or self._facts.integers(node, 3) is None:
+        if shape is None or len(shape) != len(view) or (by_axis := slice_bounds(self._facts, node)) is None:
             return None
-        for index, (axis, bounds) in enumerate(slice_bounds(self._facts, node).items()):
+        for index, (axis, bounds) in enumerate(by_axis.items()):
             if bounds is not None and bounds[0] == 0 and at_most(shape[axis], bounds[1]):
                 continue
             role = _role(view, view[axis])

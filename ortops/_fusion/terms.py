@@ -106,11 +106,16 @@ def apply(op: str, *args: Term, dtype: ir.DataType | None = None) -> Term:
 
 def is_same(a: Term, b: Term) -> bool:
     """Whether two terms are one formula, perhaps computed twice."""
-    a, b = a.core, b.core
-    if a is b or a.number is not None:
-        return a is b or a.number == b.number
-    is_operator = a.op in folding.ELEMENTWISE and (a.op, a.dtype, len(a.args)) == (b.op, b.dtype, len(b.args))
-    return is_operator and all(map(is_same, a.args, b.args))
+
+    @cache
+    def visit(a: Term, b: Term) -> bool:
+        a, b = a.core, b.core
+        if a is b or a.number is not None:
+            return a is b or a.number == b.number
+        is_operator = a.op in folding.ELEMENTWISE and (a.op, a.dtype, len(a.args)) == (b.op, b.dtype, len(b.args))
+        return is_operator and all(map(visit, a.args, b.args))
+
+    return visit(a, b)
 
 
 def cut(term: Term, cuts: Sequence[Cut]) -> Term:

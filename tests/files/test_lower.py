@@ -121,3 +121,10 @@ def test_a_node_from_a_newer_release_is_refused():
     next(attribute for attribute in model.graph.node[-1].attribute if attribute.name == "revision").i = 99
     with pytest.raises(ValueError, match="upgrade"):
         ortops.lower(model)
+
+
+def test_a_malformed_node_of_ours_is_named():
+    model = one_node("Attention", QKV)
+    model.graph.node[-1].input[1] = ""
+    with pytest.raises(ValueError, match="node 'the_node'"):
+        ortops.lower(model)

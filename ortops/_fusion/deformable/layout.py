@@ -15,7 +15,7 @@ from ortops._fusion import views
 from ortops._fusion.dims import Dim, Shape, product, quotient
 from ortops._fusion.facts import Facts
 from ortops._fusion.nodes import attribute, op_of, operand
-from ortops._fusion.shape_rules import UnknownShapeError, slice_bounds
+from ortops._fusion.shape_rules import slice_bounds
 from ortops._fusion.views import Part, View
 
 
@@ -102,10 +102,9 @@ def _uncut(facts: Facts, source: Source, node: ir.Node, role: str) -> Source | N
 def _cut(facts: Facts, piece: ir.Value, node: ir.Node, shape: Shape) -> tuple[int, Dim] | None:
     """The axis along which `node` takes `piece`, and where on it the piece starts."""
     if op_of(node) == "Slice":
-        try:
-            (axis, bounds), *others = slice_bounds(facts, node).items()
-        except (UnknownShapeError, IndexError, ValueError):
+        if not (by_axis := slice_bounds(facts, node)):
             return None
+        (axis, bounds), *others = by_axis.items()
         return None if others or bounds is None else (axis, bounds[0])
     axis = attribute(node, "axis", 0) % len(shape)
     if op_of(node) == "Split":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -115,7 +116,8 @@ def _indices(facts: Facts, gather: ir.Node, height: Dim, width: Dim) -> list[ir.
     if op_of(gather) == "GatherND":
         found = _stacked(facts, index) or []
     else:
-        terms = list(_terms(facts, index, 1))[::-1]
+        # A fourth term rules the sum out, however many follow.
+        terms = list(itertools.islice(_terms(facts, index, 1), 4))[::-1]
         # A level of one row or column has equal strides, and then the order in which exporters add them decides.
         found = []
         for stride in (height * width, width, 1):
