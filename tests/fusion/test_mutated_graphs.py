@@ -1,0 +1,138 @@
+"""Whatever is done to a graph, `fuse` gives a clear error or a right result."""
+
+import functools
+import re
+from collections import Counter
+from random import Random
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import ortops
+from tests.files.models import encoder
+from tests.fusion.deformable_modules import Spelling, export
+from tests.fusion.graphs import POSITIONS, PRODUCT, QKV, WEIGHTED, assert_close, feeds_for, graph, session
+from tests.fusion.mutations import MUTATIONS
+
+SEEDS = [pytest.param(range(30), id="few"), pytest.param(range(30, 500), id="many", marks=pytest.mark.large)]
+SIZES = {"B": 4, "S": 6, "T": 6, "batch": 2, "length": 5, "queries": 5}
+# Sums near 1e4 round in steps of 1e-3.
+TOLERANCE = 5e-3
+
+PADDED = f"{QKV}, int64[B,T] real"
+WINDOW = f"""{PRODUCT} {POSITIONS} real4 = Unsqueeze(real, v12) is_real = Cast<to=9>(real4) d = Sub(i, j)
+    causal = LessOrEqual(j, i) near = Less(d, i3) band = And(causal, near) shown = And(band, is_real)
+    penalty = Where(shown, zero, lowest) scaled = Mul(s, half) masked = Add(scaled, penalty) {WEIGHTED}"""
+GROUPED = """u = Unsqueeze(m, v2) e = Expand(u, twice) k = Reshape(e, heads) q = Transpose<perm=[0,2,1,3]>(x)
+    s = Einsum<equation="bhid,bhjd->bhij">(q, k) t = Tanh(s) n = Shape<start=2, end=3>(q)
+    rows = Slice(triangle, v0, n, v0, v1) shown = Slice(rows, v0, n, v1) masked = Where(shown, t, minus_infinity)
+    p = Softmax<axis=-1>(masked) bad = IsNaN(p) safe = Where(bad, zero, p) y = MatMul(safe, k)"""
+STANDARD = """real4 = Unsqueeze(real, v12) shown = Cast<to=9>(real4) wide = Expand(shown, square) a = Mul(q, half)
+    y = Attention<is_causal=1, scale=0.3, softcap=2.0>(a, k, v, wide)"""
+SOFTMAX = "a = Div(x, half) b = Add(a, bias) c = Where(keep, b, minus_infinity) y = Softmax<axis=3>(c)"
+VENDOR = """w = Softmax<axis=-1>(weights) l = Mul(locations, half)
+    y = MultiscaleDeformableAttnPlugin_TRT(value, shapes, starts, l, w)"""
+
+MODELS = {
+    "encoder": encoder,
+    "window": lambda: graph(WINDOW, PADDED, opset=13),
+    "grouped heads": lambda: graph(
+        GROUPED,
+        "float[B,S,4,8] x, float[B,2,S,8] m",
+        twice=[1, 1, 2, 1, 1],
+        heads=[0, 4, -1, 8],
+        triangle=np.tri(9, dtype=bool),
+    ),
+    "standard node": lambda: graph(STANDARD, PADDED, opset=23, square=[6, 6]),
+    "our node": lambda: ortops.fuse(graph(WINDOW, PADDED))[0],
+    "softmax": lambda: graph(SOFTMAX, "float[B,2,S,40] x, float[B,1,1,40] bias, bool[40] keep"),
+    "deformable": lambda: export(Spelling(points=(2, 2)), dynamic=("batch", "queries")),
+    "flat deformable": lambda: export(Spelling(points=(1, 3), flat=True)),
+    "discrete deformable": lambda: export(Spelling(points=(1, 3), flat=True, discrete=True)),
+    "vendor node": lambda: graph(
+        VENDOR,
+        "float[B,19,2,4] value, float[B,S,2,2,3,2] locations, float[B,S,2,2,3] weights",
+        shapes=[[3, 5], [2, 2]],
+        starts=[0, 15],
+    ),
+}
+
+
+@functools.cache
+def _original(name):
+    model = MODELS[name]()
+    assert "ortops" in {node.domain for node in ortops.fuse(model)[0].graph.node}
+    for output in model.graph.output:
+        output.ClearField("type")  # A mutation may change it.
+    return model.SerializeToString()
+
+
+def _mutant(name, seed):
+    model, random = onnx.load_from_string(_original(name)), Random(f"{name} {seed}")
+    for mutate in random.choices(MUTATIONS, k=random.choice([1, 1, 2, 3])):
+        try:
+            mutate(model, random)
+        except IndexError:
+            continue  # The model has nothing of the kind to choose from.
+    return model
+
+
+def _run_as_it_is(model):
+    """Inputs and outputs, or None if the model is broken. The optimiser is off: it hides faults, and has its own."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+        feeds = feeds_for(model, SIZES)
+        if "input_ids" in feeds:
+            feeds["attention_mask"] = np.abs(feeds["attention_mask"]).clip(0, 1)
+        probe, count = onnx.load_from_string(model.SerializeToString()), len(model.graph.output)
+        for node in model.graph.node:
+            if node.op_type == "GridSample":
+                probe.graph.output.add(name=node.input[1])
+        results = ortops.InferenceSession(probe.SerializeToString(), options).run(None, feeds)
+    except Exception:
+        return None
+    # ONNX does not say what `GridSample` gives at a location that is not a number.
+    return (feeds, results[:count]) if all(np.isfinite(grid).all() for grid in results[count:]) else None
+
+
+def _outcome(model):
+    reference = _run_as_it_is(model)
+    try:
+        fused, report = ortops.fuse(model)
+    except ValueError as error:
+        message = str(error)
+    else:
+        if reference is None or not report.fused:
+            return "broken" if reference is None else "left alone"
+        feeds, expected = reference
+        for actual, wanted in zip(session(fused, ortops.InferenceSession).run(None, feeds), expected, strict=True):
+            # Zeros in the place of a NaN can become anything further on. Overflow depends on the order of a sum.
+            if wanted.size and (np.abs(wanted, dtype=float) < 1e30).all():
+                assert_close(actual, wanted, TOLERANCE)
+        return "fused"
+    assert reference is None, f"a model that runs was refused: {message}"
+    assert re.search("not a valid ONNX model|node '", message), message
+    return "refused"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seeds", SEEDS)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_mutant_is_refused_clearly_or_keeps_its_results(name, seeds, deadline):
+    _original(name)
+    outcomes = Counter()
+    for seed in seeds:
+        deadline(20)
+        try:
+            outcomes[_outcome(_mutant(name, seed))] += 1
+        except BaseException as error:
+            error.add_note(f"with the seed {seed}")
+            raise
+    assert outcomes["refused"] + outcomes["broken"]
+    # No runtime loads a vendor's node, and our own has little left to take in.
+    assert outcomes["fused"] or name in ("vendor node", "our node")
