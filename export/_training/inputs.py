@@ -91,7 +91,8 @@ def _inputs_in(value: Any, shapes: Any, path: tuple[str, ...]) -> Iterator[Input
 
 
 def _dynamic_axes(name: str, tensor: Tensor, given: Any) -> dict[int, Any]:
-    if isinstance(given, str | Dim):
+    # A string that is short enough serves as a list of one-letter names.
+    if isinstance(given, Dim) or (isinstance(given, str) and len(given) > tensor.dim()):
         raise TypeError(f"dynamic axes of {name!r}: expected a dict such as {{0: 'batch'}} or a list, got {given!r}")
     axes = dict(given) if isinstance(given, Mapping) else dict(enumerate(given or ()))
     if outside := [axis for axis in axes if not isinstance(axis, int) or not -tensor.dim() <= axis < tensor.dim()]:

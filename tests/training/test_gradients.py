@@ -211,7 +211,7 @@ def hidden_in_a_list():
         (Loss(nn.Linear(3, 3), None), {"wrt": ["net.wieght"]}, ValueError, "wrt: .*'net.wieght'"),
         (Loss(nn.Linear(3, 3), None), {"dynamo": False}, TypeError, "got dynamo"),
         (Loss(nn.Linear(3, 3), None), {"input_names": ["net.bias"]}, ValueError, "net.bias"),
-        (nn.Linear(3, 1), {"dynamic_shapes": ["b"]}, TypeError, "axes of 'input': expected a dict"),
+        (nn.Linear(3, 1), {"dynamic_shapes": ["batch"]}, TypeError, "axes of 'input': expected a dict"),
         (nn.Linear(3, 1), {"dynamic_shapes": [torch.export.Dim("b")]}, TypeError, "axes of 'input': expected a dict"),
         (Loss(nn.Conv1d(2, 2, 2), lambda net, x: net(x).sum()), {}, NotImplementedError, "convolution_backward"),
         (Loss(nn.Linear(3, 3), lambda net, x: net(x).sum() / len(x)), varying([0], 0), ValueError, "needs it to be 2"),
