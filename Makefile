@@ -70,6 +70,7 @@ $(VENV)/.group-%: pyproject.toml | $(VENV)/.created
 $(VENV)/.created:
 	@command -v $(CXX) >/dev/null || { echo "No C++ compiler: '$(CXX)' was not found. Install g++ 12 or later (Debian: apt install g++), or set CXX." >&2; exit 1; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { echo "Python 3.11 or later is needed. Name it with: make PYTHON=..." >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, os, sys, sysconfig; sys.exit(not os.path.isfile(sysconfig.get_path("include") + "/Python.h"))' 2>/dev/null || { echo "Python's headers or its venv module are missing (Debian: apt install python3-dev python3-venv)." >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	touch $@
