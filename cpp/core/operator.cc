@@ -10,9 +10,11 @@
 namespace ortops {
 namespace {
 
+// A call looks up some fifty names. The first letter rules out most entries without a call to memcmp.
 template <class Entry>
 size_t index_of(const std::vector<Entry>& entries, std::string_view name) {
-  return std::ranges::find(entries, name, &Entry::name) - entries.begin();
+  const auto is_named = [&](const Entry& entry) { return entry.name.front() == name.front() && entry.name == name; };
+  return std::ranges::find_if(entries, is_named) - entries.begin();
 }
 
 std::string kind_of(const Attribute& attribute) {
@@ -46,8 +48,8 @@ void Call::run() {
   const auto named = [&](const char* message) { return std::string(op_.name) + ": " + message; };
   try {
     op_.run(*this);
-    for (size_t index = 0; index < made_.size(); ++index) {
-      if (!made_[index]) host_.allocate(index, output_dtype(index), {0});
+    for (size_t index = 0; index < op_.outputs.size(); ++index) {
+      if ((made_ >> index & 1) == 0) host_.allocate(index, output_dtype(index), {0});
     }
   } catch (const TypeError& error) {
     throw TypeError(named(error.what()));
@@ -156,7 +158,7 @@ Tensor Call::output(std::string_view name, const Dims& shape) {
   if (op_.outputs.size() > 1 && (integer("wanted", 0, (1 << op_.outputs.size()) - 1) >> index & 1) == 0) return {};
   const DType dtype = output_dtype(index);
   const int64_t bytes = checked_product(element_count(shape), size_of(dtype));
-  made_[index] = true;
+  made_ |= 1U << index;
   void* data = host_.allocate(index, dtype, shape);
   if (data == nullptr && bytes > 0) return {};
   return Tensor::contiguous(data, dtype, shape);

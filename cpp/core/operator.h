@@ -63,7 +63,7 @@ class Call {
  public:
   Call(const Operator& op, const std::vector<Tensor>& inputs, const std::vector<Attribute>& attributes, Isa isa,
        Host& host)
-      : op_(op), inputs_(inputs), attributes_(attributes), isa_(isa), host_(host), made_(op.outputs.size()) {}
+      : op_(op), inputs_(inputs), attributes_(attributes), isa_(isa), host_(host) {}
 
   // Errors leave this with the operator's name in front.
   void run();
@@ -116,7 +116,7 @@ class Call {
   const std::vector<Attribute>& attributes_;
   Isa isa_;
   Host& host_;
-  std::vector<bool> made_;
+  uint32_t made_ = 0;  // a bit per output
 };
 
 }  // namespace ortops

@@ -99,7 +99,7 @@ void Tensor::fill_with_zeros() const {
 }
 
 bool broadcasts_to(const Dims& shape, const Dims& target) {
-  return shape.size() <= target.size() && std::equal(shape.rbegin(), shape.rend(), target.rbegin(),
+  return shape.size() <= target.size() && std::equal(shape.begin(), shape.end(), target.end() - shape.size(),
                                                      [](int64_t a, int64_t b) { return a == 1 || a == b; });
 }
 

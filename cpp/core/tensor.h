@@ -4,7 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
-#include <vector>
+
+#include "core/dims.h"
 
 namespace ortops {
 
@@ -35,8 +36,6 @@ constexpr int64_t size_of(DType dtype) {
       return 1;
   }
 }
-
-using Dims = std::vector<int64_t>;
 
 using std::to_string;
 std::string to_string(DType dtype);

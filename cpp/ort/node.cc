@@ -23,8 +23,32 @@ Attribute read_attribute(const OrtApi& api, const OrtKernelInfo* info, const std
   }
   if (size == 0) return "an empty list or a value of another type";
   Dims values(size);
-  check(api, api.KernelInfoGetAttributeArray_int64(info, key, values.data(), &size));
+  check(api, api.KernelInfoGetAttributeArray_int64(info, key, values.begin(), &size));
   return values;
+}
+
+Tensor describe(const OrtApi& api, const OrtValue* value) {
+  OrtTensorTypeAndShapeInfo* raw = nullptr;
+  check(api, api.GetTensorTypeAndShape(value, &raw));
+  const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(api.ReleaseTensorTypeAndShapeInfo)> info(
+      raw, api.ReleaseTensorTypeAndShapeInfo);
+  ONNXTensorElementDataType type{};
+  size_t rank = 0;
+  check(api, api.GetTensorElementType(raw, &type));
+  check(api, api.GetDimensionsCount(raw, &rank));
+  Dims shape(rank);
+  check(api, api.GetDimensions(raw, shape.begin(), rank));
+  void* data = nullptr;
+  check(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
+  return Tensor::contiguous(data, static_cast<DType>(type), std::move(shape));
+}
+
+// Absent unless the input is an initializer that no run can replace.
+Tensor constant_input(const OrtApi& api, const OrtKernelInfo* info, size_t index) {
+  int is_constant = 0;
+  const OrtValue* value = nullptr;
+  const bool found = succeeded(api, api.KernelInfoGetConstantInput_tensor(info, index, &is_constant, &value));
+  return found && is_constant != 0 ? describe(api, value) : Tensor();
 }
 
 class SessionHost final : public Host {
@@ -37,27 +61,14 @@ class SessionHost final : public Host {
   [[nodiscard]] Tensor input(size_t index) const {
     const OrtValue* value = nullptr;
     if (index < inputs_) check(api_, api_.KernelContext_GetInput(context_, index, &value));
-    if (value == nullptr) return {};
-    OrtTensorTypeAndShapeInfo* raw = nullptr;
-    check(api_, api_.GetTensorTypeAndShape(value, &raw));
-    const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(api_.ReleaseTensorTypeAndShapeInfo)> info(
-        raw, api_.ReleaseTensorTypeAndShapeInfo);
-    ONNXTensorElementDataType type{};
-    size_t rank = 0;
-    check(api_, api_.GetTensorElementType(raw, &type));
-    check(api_, api_.GetDimensionsCount(raw, &rank));
-    Dims shape(rank);
-    check(api_, api_.GetDimensions(raw, shape.data(), rank));
-    void* data = nullptr;
-    check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
-    return Tensor::contiguous(data, static_cast<DType>(type), std::move(shape));
+    return value == nullptr ? Tensor() : describe(api_, value);
   }
 
   void* allocate(size_t output, DType /*dtype*/, const Dims& shape) override {
     OrtValue* value = nullptr;
     void* data = nullptr;
     if (output < outputs_)
-      check(api_, api_.KernelContext_GetOutput(context_, output, shape.data(), shape.size(), &value));
+      check(api_, api_.KernelContext_GetOutput(context_, output, shape.begin(), shape.size(), &value));
     if (value != nullptr) check(api_, api_.GetTensorMutableData(value, &data));
     return data;
   }
@@ -98,13 +109,16 @@ Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info) : o
   for (const Operator::Setting& setting : op.attributes) {
     attributes_.push_back(read_attribute(api, info, std::string(setting.name), setting.fallback));
   }
+  for (size_t index = 0; index < op.inputs.size(); ++index) constants_.push_back(constant_input(api, info, index));
 }
 
 OrtStatus* Node::compute(OrtKernelContext* context) const noexcept {
   return guarded(api_, [&] {
     SessionHost host(api_, context);
-    std::vector<Tensor> inputs(op_.inputs.size());
-    for (size_t index = 0; index < inputs.size(); ++index) inputs[index] = host.input(index);
+    std::vector<Tensor> inputs = constants_;
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      if (!inputs[index].present()) inputs[index] = host.input(index);
+    }
     Call(op_, inputs, attributes_, isa_, host).run();
   });
 }

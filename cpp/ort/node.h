@@ -21,6 +21,8 @@ class Node {
   const OrtApi& api_;
   Isa isa_;
   std::vector<Attribute> attributes_;
+  // By input, and absent for one that varies. Most inputs are constant, and asking the runtime for one is slow.
+  std::vector<Tensor> constants_;
 };
 
 }  // namespace ortops::ort

@@ -11,6 +11,9 @@
 
 namespace py = pybind11;
 
+template <>
+struct py::detail::type_caster<ortops::Dims> : py::detail::list_caster<ortops::Dims, int64_t> {};
+
 namespace ortops {
 namespace {
 

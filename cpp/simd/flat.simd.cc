@@ -126,8 +126,7 @@ void FlatOutput::finish(Threads& threads) const {
     output_.fill_with_zeros();
     return;
   }
-  Dims kept(written_shape_.size() - output_.rank(), 1);
-  kept.insert(kept.end(), output_.shape.begin(), output_.shape.end());
+  const Dims kept = joined(Dims(written_shape_.size() - output_.rank(), 1), output_.shape);
   const float* sums = unreduced_.get();
   Buffer<float> latest;
   int64_t outer = 1;

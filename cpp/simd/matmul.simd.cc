@@ -81,13 +81,29 @@ void multiply_panel(const Product& p, int64_t column) {
   if (tall < strips) run(height - 1, tall * height, strips - tall);
 }
 
+template <int kVectors>
+void multiply_in_runs(const Product& p, int64_t column) {
+  if (p.depth <= kLongestSum) {
+    multiply_panel<kVectors>(p, column);
+    return;
+  }
+  const int64_t run_depth = ceil_div(p.depth, ceil_div(p.depth, kLongestSum));
+  Product run = p;
+  for (int64_t begin = 0; begin < p.depth; begin += run_depth, run.accumulate = true) {
+    run.a = p.a + begin * p.a_depth_stride;
+    run.b = p.b + begin * p.b_stride;
+    run.depth = std::min(run_depth, p.depth - begin);
+    multiply_panel<kVectors>(run, column);
+  }
+}
+
 template <int kRows>
-HWY_NOINLINE void multiply_dots(const Product& product) {
+HWY_NOINLINE void multiply_dots(const Product& p) {
   constexpr int kAtOnce = kRows * kDotsPerStep <= kRegisters / 2 ? kDotsPerStep : kDotsPerStep / 2;
-  const Product p = product;
   for (int64_t first = 0; first < p.columns; first += kLanes) {
     HWY_ALIGN float dots[kRows][kLanes * kLanes];
-    for (int64_t column = 0; column < kLanes; column += kAtOnce) {
+    int64_t column = 0;
+    for (; column < std::min(kLanes, p.columns - first); column += kAtOnce) {
       if (p.lookahead != nullptr && column % kDotsPerStep == 0) p.lookahead->step();
       const float* b[kAtOnce];
       Vec sums[kAtOnce * kRows];
@@ -102,6 +118,9 @@ HWY_NOINLINE void multiply_dots(const Product& product) {
       }
       HWY_UNROLL(16)
       for (int i = 0; i < kAtOnce * kRows; ++i) store(sums[i], dots[i / kAtOnce] + (column + i % kAtOnce) * kLanes);
+    }
+    for (; column < kLanes; ++column) {
+      for (auto& row : dots) store(zeros(), row + column * kLanes);
     }
     for (int r = 0; r < kRows; ++r) store(reduce_each<Plus>(dots[r]), p.c + r * p.c_stride + first);
   }
@@ -119,23 +138,13 @@ void multiply(const Product& p) {
     for (int64_t r = 0; r < p.rows && !p.accumulate; ++r) std::fill_n(p.c + r * p.c_stride, p.columns, 0.0F);
     return;
   }
-  const int64_t runs = ceil_div(p.depth, kLongestSum);
-  const int64_t run_depth = runs == 1 ? p.depth : ceil_div(p.depth, runs);
   for (int64_t column = 0; column < p.columns;) {
     const int64_t left = (p.columns - column) / kLanes;
     // Likewise, the last two panels share what is left.
     const int64_t vectors = left > kMostVectors && left < int64_t{2} * kMostVectors
                                 ? (left + 1) / 2
                                 : std::min<int64_t>(left, kMostVectors);
-    for (int64_t run = 0; run < runs; ++run) {
-      const int64_t begin = run * run_depth;
-      Product part = p;
-      part.a += begin * p.a_depth_stride;
-      part.b += begin * p.b_stride;
-      part.depth = std::min(run_depth, p.depth - begin);
-      part.accumulate = p.accumulate || run > 0;
-      with_constant<kMostVectors>(vectors, [&](auto k) { multiply_panel<k()>(part, column); });
-    }
+    with_constant<kMostVectors>(vectors, [&](auto k) { multiply_in_runs<k()>(p, column); });
     column += vectors * kLanes;
   }
 }

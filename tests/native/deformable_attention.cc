@@ -42,7 +42,7 @@ int64_t draw_levels(Draw& draw, int64_t points, Problem& p) {
     if (!end_to_end) pixels += draw.between(0, 2);
     level = {draw.one_in(20) ? 0 : draw.between(1, longest), draw.between(1, longest), pixels};
     pixels += level.height * level.width;
-    sides.insert(sides.end(), {level.height, level.width});
+    sides = joined(sides, {level.height, level.width});
     starts.push_back(level.start);
   }
   for (int64_t n = 0; n < points; ++n) chosen.push_back(draw.between(0, std::ssize(levels) - 1));

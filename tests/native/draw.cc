@@ -50,7 +50,7 @@ Dims Draw::narrowed(Dims shape, int64_t kept) {
   for (int64_t axis = 0; axis < std::ssize(shape) - kept; ++axis) {
     if (one_in(3)) shape[axis] = 1;
   }
-  while (std::ssize(shape) > kept && shape[0] == 1 && one_in(2)) shape.erase(shape.begin());
+  while (std::ssize(shape) > kept && shape[0] == 1 && one_in(2)) shape = {shape.begin() + 1, shape.end()};
   return shape;
 }
 

@@ -144,18 +144,8 @@ class BandWorker {
       add_to_keys(gradient_.weights(), rows.grads.get(), tile_sums + kTile * stride, padded(in_.value));
     gradient_.undo_softcap(rows.block.rows(), view.span);
     if (args_.grad_key.present()) add_to_keys(gradient_.gradient(), rows.queries.get(), tile_sums, stride);
-    if (!args_.grad_query.present()) return;
-    multiply({.a = gradient_.gradient() + first,
-              .a_row_stride = kTile,
-              .a_depth_stride = 1,
-              .b = keys.data + first * keys.stride,
-              .b_stride = keys.stride,
-              .c = query_sums,
-              .c_stride = stride,
-              .rows = rows.block.rows(),
-              .columns = stride,
-              .depth = view.keys.size(),
-              .accumulate = true});
+    if (args_.grad_query.present())
+      add_key_rows(gradient_.gradient(), rows.block.rows(), view.keys, keys, query_sums, stride);
   }
 
   const AttentionGradArgs& args_;

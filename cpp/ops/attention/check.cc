@@ -71,8 +71,7 @@ Overlay read_overlay(const Call& call, std::string_view name, const AttentionInp
   Dims shape = {in.query.shape[0], in.heads(), in.query.shape[2], in.key.shape[2]};
   // PyTorch's batch may have several axes, which a partly broadcast mask cannot merge without a copy.
   if (given.rank() > 4 && element_count({given.shape.begin(), given.shape.end() - 3}) == shape[0]) {
-    shape.erase(shape.begin());
-    shape.insert(shape.begin(), given.shape.begin(), given.shape.end() - 3);
+    shape = joined(Dims(given.shape.begin(), given.shape.end() - 3), {shape.begin() + 1, shape.end()});
   }
   const Tensor view = call.broadcast(name, shape, kScoreAxes);
   if (!view.present() || given.is_neutral()) return {};
@@ -186,8 +185,7 @@ void run_forward(Call& call) {
 Tensor bias_output(Call& call) {
   Tensor output = call.output("grad_bias", call.input("bias").shape);
   if (!output.present()) return output;
-  Dims shape = output.shape;
-  shape.insert(shape.begin(), 4, 1);
+  Dims shape = joined(Dims(4, 1), output.shape);
   shape[shape.size() - 4] = element_count({shape.begin(), shape.end() - 3});
   return Tensor::contiguous(output.data, output.dtype, {shape.end() - 4, shape.end()});
 }

@@ -174,7 +174,7 @@ struct Plan {
   int64_t state_floats;
   int64_t splits;
   int64_t blocks_per_task;
-  std::vector<int64_t> first_group;  // of each sequence
+  Dims first_group;  // of each sequence
 };
 
 // Takes a group of blocks through a run of tiles.
@@ -259,18 +259,7 @@ class Accumulator {
         weigh<false>(state, block.rows(), view.span, nullptr);
       }
       if (values.data == nullptr) values = read_key_rows(unit, tile, in_.value, block.rows() > 8, values_.get());
-      multiply({.a = scores_.get() + view.keys.begin,
-                .a_row_stride = kTile,
-                .a_depth_stride = 1,
-                .b = values.data + view.keys.begin * values.stride,
-                .b_stride = values.stride,
-                .c = state.output,
-                .c_stride = state.stride,
-                .rows = block.rows(),
-                .columns = state.stride,
-                .depth = view.keys.size(),
-                .accumulate = true,
-                .lookahead = &scorer_.lookahead()});
+      add_key_rows(scores_.get(), block.rows(), view.keys, values, state.output, state.stride, &scorer_.lookahead());
     }
   }
 

@@ -22,6 +22,10 @@ void write_query_rows(const Unit& unit, const Block& block, const float* from, c
 // adjacent: rows far apart fall into the same few cache sets.
 Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reused, float* scratch);
 
+// sums[row] += Σ tile[row, key] * from[key], over `keys`. `sums` has rows of `stride` floats.
+void add_key_rows(const float* tile, int64_t rows, Range keys, Rows from, float* sums, int64_t stride,
+                  Lookahead* lookahead = nullptr);
+
 // Scratch for one thread.
 class Scorer {
  public:
