@@ -10,19 +10,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ortops import _native
+
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "benchmarks"
-SECTIONS = ("operators", "models", "training", "sweep", "threads", "growth")
+SECTIONS = ("operators", "models", "training", "sweep", "avx2", "threads", "growth")
 
 
 def _jobs(section: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
     # Imported here because each measuring process imports this module again, and must stay free of PyTorch.
     from benchmarks import attention, contest, deformable_attention, row_operators, scaling, training_step, whole_models
 
-    if section in ("operators", "sweep"):
+    if section == "avx2" and "avx2" not in _native.instruction_sets():
+        return
+    if section in ("operators", "sweep", "avx2"):
+        measure = contest.measure_with_avx2 if section == "avx2" else contest.measure
         for family in (attention, deformable_attention, row_operators):
-            for case in family.CASES if section == "operators" else family.SWEEP:
-                yield case.name, functools.partial(contest.measure, case)
+            for case in family.SWEEP if section == "sweep" else family.CASES:
+                yield case.name, functools.partial(measure, case)
     elif section == "models":
         yield from ((name, functools.partial(whole_models.measure, name, CACHE)) for name in whole_models.TARGETS)
     elif section == "training":
@@ -52,7 +57,7 @@ def main() -> None:
     for section in arguments.only:
         jobs = dict(_jobs(section))
         chosen = [name for name in jobs if re.search(arguments.k, name)]
-        rows = results.get(section, {})
+        rows = results.setdefault(section, {})
         for name in tqdm(chosen, section, leave=False, disable=None):
             rows[name] = jobs[name]()
             results[section] = {known: rows[known] for known in jobs if known in rows}
@@ -60,8 +65,8 @@ def main() -> None:
         if chosen:
             print(f"\n{tables.section(section, [rows[name] for name in chosen], results['machine'])}")
     if arguments.publish:
-        if missing := [section for section in SECTIONS if section not in results]:
-            parser.error(f"nothing has been measured for {', '.join(missing)}")
+        if missing := [name for name in SECTIONS if name not in results or len(results[name]) < len(dict(_jobs(name)))]:
+            parser.error(f"some rows have not been measured in {', '.join(missing)}")
         publish.write(results, SECTIONS, ROOT)
 
 

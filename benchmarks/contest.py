@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 from benchmarks import engines
 from benchmarks.engines import Feeds, Runner
 from benchmarks.timing import THREADS, one_turn, take_turns
+from ortops import _native
 
 OURS = "ortops"
 PYTORCH = "PyTorch"
@@ -158,3 +161,13 @@ def measure(case: Case) -> dict[str, Any]:
         "flops": contest.flops,
         "bytes": contest.bytes,
     }
+
+
+def measure_with_avx2(case: Case) -> dict[str, Any]:
+    """Only ours is held to AVX2, so the targets do not apply."""
+    try:
+        with mock.patch.dict(os.environ, ORTOPS_ISA="avx2"):
+            _native.choose_instruction_set()
+            return {**measure(case), "target": None}
+    finally:
+        _native.choose_instruction_set()

@@ -69,6 +69,10 @@ def _operators(rows: Sequence[Row], facts: Row) -> str:
     return table(("Job", "ortops, ms", "Fastest peer, ms", ratio, "Share of peak"), map(cells, rows))
 
 
+def _model(row: Row) -> str:
+    return str(row["name"].split(",")[0])
+
+
 def _models(rows: Sequence[Row], _: Row) -> str:
     engines = ("ortops", STOCK, "opset 23", "OpenVINO", "PyTorch")
     speed = table(
@@ -99,13 +103,21 @@ def _models(rows: Sequence[Row], _: Row) -> str:
             for row in rows
         ),
     )
+    short_runs = table(
+        ("One short sentence", "ortops, ms", f"{STOCK}, ms", "Ratio (target)"),
+        (
+            [f"{_model(row)}, {run['tokens']} tokens", *map(_ms, run["seconds"].values()), _against(over_stock(run), 1)]
+            for row in rows
+            if (run := row.get("short"))
+        ),
+    )
     long_runs = [
-        f"Fused `{row['name'].split(',')[0]}` runs {run['tokens']} tokens "
+        f"Fused `{_model(row)}` runs {run['tokens']} tokens "
         f"in {_ms(run['seconds'])} ms and {_mib(run['peak_bytes'])} MiB."
         for row in rows
         if (run := row.get("long"))
     ]
-    return "\n\n".join([speed, division, *long_runs])
+    return "\n\n".join([speed, short_runs, division, *long_runs])
 
 
 def _training(rows: Sequence[Row], _: Row) -> str:
@@ -157,6 +169,7 @@ def _growth(rows: Sequence[Row], _: Row) -> str:
 _SECTIONS: dict[str, Callable[[Sequence[Row], Row], str]] = {
     "operators": _operators,
     "sweep": _operators,
+    "avx2": _operators,
     "models": _models,
     "training": _training,
     "threads": _threads,

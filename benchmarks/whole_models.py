@@ -33,7 +33,7 @@ TARGETS = {
     "smollm2": ("2048-token prompt", 2, 1.4),
     "dinov2_small": ("518 x 518", 1.3, 1.0),
 }
-_DOCUMENT, _LONG_DOCUMENT = 4096, 8192
+_SENTENCE, _DOCUMENT, _LONG_DOCUMENT = 12, 4096, 8192
 _COPIES = {
     "Transpose",
     "Reshape",
@@ -123,6 +123,20 @@ def _division(model: Path, feeds: engines.Feeds) -> dict[str, float]:
     return {kind: spent[kind] / spent.total() for kind in ("ours", "around", "rest")}
 
 
+def _one_sentence(folder: Path, feeds: engines.Feeds) -> dict[str, Any]:
+    short = {name: array[:1, :_SENTENCE] for name, array in feeds.items()}
+    with (
+        Remote(functools.partial(engines.onnx_runtime, folder / "fused.onnx", short)) as fused,
+        Remote(functools.partial(engines.onnx_runtime, folder / "stock.onnx", short)) as stock,
+    ):
+        _check(fused.first_output(), stock.first_output())
+        return {"tokens": _SENTENCE, "seconds": take_turns({"ortops": fused.turn, STOCK: stock.turn})}
+
+
+def _check(ours: Any, stock: Any) -> None:
+    np.testing.assert_allclose(ours, stock, rtol=0, atol=1e-3 * np.abs(stock).max())
+
+
 def measure(name: str, cache: Path) -> dict[str, Any]:
     folder = _exported(name, cache)
     feeds = dict(np.load(folder / "inputs.npz"))
@@ -143,8 +157,7 @@ def measure(name: str, cache: Path) -> dict[str, Any]:
                 if engine in ("ortops", STOCK):
                     raise
                 print(f"  {engine} cannot run this: {' '.join(str(error).split())[:120]}", file=sys.stderr)
-        expected = outputs[STOCK]
-        np.testing.assert_allclose(outputs["ortops"], expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+        _check(outputs["ortops"], outputs[STOCK])
         seconds = take_turns({engine: remote.turn for engine, remote in remotes.items()})
         peaks = {engine: remote.peak_bytes() for engine, remote in remotes.items()}
     size, stock_target, target = TARGETS[name]
@@ -155,6 +168,8 @@ def measure(name: str, cache: Path) -> dict[str, Any]:
         "seconds": seconds,
         "peak_bytes": peaks,
     }
+    if "input_ids" in feeds:
+        row["short"] = _one_sentence(folder, feeds)
     if name == "modernbert":
         long_feeds = {key: np.tile(array, _LONG_DOCUMENT // array.shape[1]) for key, array in feeds.items()}
         with Remote(functools.partial(engines.onnx_runtime, folder / "fused.onnx", long_feeds)) as remote:
