@@ -6,7 +6,7 @@
 // there are no atomics and the bits never vary. That limits the pass to B * H threads. A point that does not count
 // reads zeros, scatters into a row that nobody reads, and gets gradients of exactly zero.
 //
-// Scratch per thread: one head's packed values and float32 value gradient.
+// Scratch per thread: one head's packed values and float32 value gradient. A few queries need neither.
 #include <algorithm>
 
 #include "ops/deformable_attention/sampler.h"
@@ -73,6 +73,22 @@ void scatter_wanted(const Scatter& job) {
   }
 }
 
+// Whether the scatter can go straight into the value gradient, and is too sparse to pay for a packed one.
+bool sums_in_place(const DeformableGradArgs& args) {
+  const Tensor& sums = args.grad_value;
+  return sums.dtype == DType::kFloat32 && args.in.channels() % kLanes == 0 &&
+         sums.strides[1] * size_of(sums.dtype) <= UINT32_MAX && !packing_pays(args.in);
+}
+
+void clear(const Tensor& output, Threads& threads) {
+  constexpr int64_t kFloatsPerTask = int64_t{512} << 10;  // a huge page, which one thread should fault in
+  const int64_t size = output.size();
+  threads.for_each(ceil_div(size, kFloatsPerTask), static_cast<double>(size) / 4, [&](int64_t task) {
+    const int64_t first = task * kFloatsPerTask;
+    std::fill_n(static_cast<float*>(output.data) + first, std::min(kFloatsPerTask, size - first), 0.0F);
+  });
+}
+
 class Worker {
  public:
   Worker(const DeformableGradArgs& args, const ValuePacking& packing)
@@ -83,22 +99,24 @@ class Worker {
         capacity_(sampler_.capacity()),
         stride_(round_up(in_.channels(), kLanes)),
         wants_dots_(args.grad_locations.present() || args.grad_weights.present()),
+        packs_sums_(args.grad_value.present() && !sums_in_place(args)),
         copy_(wants_dots_ ? packing.bytes_per_head() : 0),
-        sums_(args.grad_value.present() ? in_.pixels() + 1 : 0, stride_),
+        sums_(packs_sums_ ? in_.pixels() : 0, stride_),
         zero_row_(stride_),
+        unread_row_(stride_),
         grads_(Sampler::queries_at_once(in_), stride_),
         addresses_(8, capacity_),
         dots_(4 * capacity_, kLanes),
         point_grads_(3, capacity_) {
     std::fill_n(zero_row_.get(), stride_, 0.0F);
+    std::fill_n(unread_row_.get(), stride_, 0.0F);
     std::fill_n(dots_.get(), 4 * capacity_ * kLanes, 0.0F);
   }
 
   void run(int64_t batch, int64_t head) {
     const bool wants_sums = args_.grad_value.present();
     if (wants_dots_ && packing_.bytes_per_head() > 0) packing_.pack(batch, head, 0, in_.pixels(), copy_.get());
-    if (wants_sums) std::fill_n(sums_.get(), (in_.pixels() + 1) * stride_, 0.0F);
-    const PixelTable sums{reinterpret_cast<std::byte*>(sums_.get()), stride_ * size_of(DType::kFloat32)};
+    if (packs_sums_) std::fill_n(sums_.get(), in_.pixels() * stride_, 0.0F);
     const int64_t step = Sampler::queries_at_once(in_);
     for (int64_t first = 0; first < in_.queries(); first += step) {
       const int64_t queries = std::min(step, in_.queries() - first);
@@ -106,7 +124,7 @@ class Worker {
       uint64_t* sum_rows = wants_sums ? &addresses_[4 * capacity_] : nullptr;
       sampler_.locate(batch, head, first, queries);
       if (wants_dots_) sampler_.address(packing_.table(batch, head, copy_.get()), zero_row_.get(), value_rows);
-      if (wants_sums) sampler_.address(sums, &sums_[in_.pixels() * stride_], sum_rows);
+      if (wants_sums) sampler_.address(sums_table(batch, head), unread_row_.get(), sum_rows);
       read_padded(head_rows(args_.grad, batch, head).at(first), queries, in_.channels(), grads_.get());
       prefetch_rows(args_.grad, batch, head, first + step, first + 2 * step, in_.channels());
       const Scatter job{value_rows, sum_rows,     sampler_.shares(), grads_.get(),  dots_.get(),
@@ -115,11 +133,18 @@ class Worker {
                       [&]<class T>(T) { (in_.discrete ? scatter_wanted<T, 1> : scatter_wanted<T, 4>)(job); });
       if (wants_dots_) write_point_gradients(batch, head, first, queries);
     }
-    if (wants_sums)
+    if (packs_sums_)
       write_block(sums_.get(), stride_, in_.pixels(), in_.channels(), head_rows(args_.grad_value, batch, head));
   }
 
  private:
+  [[nodiscard]] PixelTable sums_table(int64_t batch, int64_t head) const {
+    constexpr int64_t kElement = size_of(DType::kFloat32);
+    if (packs_sums_) return {reinterpret_cast<std::byte*>(sums_.get()), stride_ * kElement, stride_ * kElement};
+    const Matrix rows = head_rows(args_.grad_value, batch, head);
+    return {rows.data, rows.row_stride * kElement, stride_ * kElement};
+  }
+
   void write_point_gradients(int64_t batch, int64_t head, int64_t first_query, int64_t queries) {
     float* weight_grads = point_grads_.get();
     float* location_grads = weight_grads + capacity_;
@@ -168,9 +193,11 @@ class Worker {
   int64_t capacity_;
   int64_t stride_;
   bool wants_dots_;
+  bool packs_sums_;
   Buffer<std::byte> copy_;
   Buffer<float> sums_;
   Buffer<float> zero_row_;
+  Buffer<float> unread_row_;
   Buffer<float> grads_;
   Buffer<uint64_t> addresses_;
   Buffer<float> dots_;
@@ -187,6 +214,7 @@ void deformable_attention_grad(const DeformableGradArgs& args, Threads& threads)
     return;
   }
   if (!args.grad_value.present() && !args.grad_locations.present() && !args.grad_weights.present()) return;
+  if (sums_in_place(args)) clear(args.grad_value, threads);
   const ValuePacking packing(in);
   const double cycles = static_cast<double>(in.weights.size()) * static_cast<double>(16 + in.channels()) +
                         static_cast<double>(in.value.size());

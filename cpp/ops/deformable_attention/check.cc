@@ -56,7 +56,7 @@ std::vector<Level> read_level_of_each_point(const Call& call, const DeformableIn
   }
   call.expect_type("level_of_point", {DType::kInt32, DType::kInt64});
   call.expect_shape("level_of_point", {in.points()}, "[N]");
-  for (const char* name : {"spatial_shapes", "level_start_index", "level_of_point"}) {
+  for (const Name name : {Name("spatial_shapes"), Name("level_start_index"), Name("level_of_point")}) {
     const Tensor& tensor = call.input(name);
     if (tensor.present() && tensor.data == nullptr && tensor.size() > 0) return {};
   }
@@ -90,7 +90,7 @@ DeformableInputs read_inputs(const Call& call) {
   return in;
 }
 
-Tensor read_adjustment(const Call& call, std::string_view name, const DeformableInputs& in, float neutral) {
+Tensor read_adjustment(const Call& call, Name name, const DeformableInputs& in, float neutral) {
   call.expect_type(name, {DType::kFloat32, in.value.dtype, DType::kAbsent});
   Tensor view = call.broadcast(name, in.locations.shape, "[B, Q, H, N, 2]");
   if (call.input(name).is_one_float32(neutral)) return {};

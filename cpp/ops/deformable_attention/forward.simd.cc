@@ -99,6 +99,7 @@ class Worker {
                        head_rows(args_.output, batch, head).at(first)};
       sampler_.locate(batch, head, first, job.queries);
       sampler_.address(values, zero_row_.get(), addresses_.get());
+      prefetch_rows(args_.output, batch, head, first + step, first + 2 * step, in.channels());
       with_float_type(in.value.dtype,
                       [&]<class T>(T) { (in.discrete ? gather<T, 1> : gather<T, 4>)(job, in.channels()); });
     }

@@ -28,10 +28,15 @@ inline void prefetch_rows(const Tensor& tensor, int64_t batch, int64_t head, int
 struct PixelTable {
   const std::byte* data;
   int64_t stride;  // in bytes, below 2^32
+  int64_t pixel_bytes;
 };
 
-// A head's values lie H * C apart, so they use a fraction of the cache's sets and pages. A packed copy pays once each
-// pixel is read a few times.
+// A head's pixels lie H * C apart, so they use a fraction of the cache's sets and pages. A packed copy pays once each
+// pixel is visited a few times.
+inline bool packing_pays(const DeformableInputs& in) {
+  return in.queries() * in.points() * (in.discrete ? 1 : 4) > 4 * in.pixels();
+}
+
 class ValuePacking {
  public:
   explicit ValuePacking(const DeformableInputs& in);
@@ -57,6 +62,7 @@ class Sampler {
 
   void locate(int64_t batch, int64_t head, int64_t first_query, int64_t queries);
   // The address of each corner in `table`, or `outside` for a corner that does not count.
+  // Where pixels are seldom visited twice, it also asks for their memory.
   void address(PixelTable table, const void* outside, uint64_t* addresses) const;
 
   // Per corner. A corner that does not count has pixel -1 and share 0.

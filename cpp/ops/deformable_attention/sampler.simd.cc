@@ -41,8 +41,7 @@ ValuePacking::ValuePacking(const DeformableInputs& in) : in_(in) {
   const bool addressable =
       (in.value.strides[3] == 1 || in.channels() == 1) && in.value.strides[1] * element <= UINT32_MAX;
   const bool adjacent = in.value.strides[1] == in.channels();
-  const bool reread = in.queries() * in.points() * (in.discrete ? 1 : 4) > 4 * in.pixels();
-  if (addressable && (adjacent || !reread)) return;
+  if (addressable && (adjacent || !packing_pays(in))) return;
   // Rows start on a cache line where that costs little.
   stride_ = round_up(row, kCacheLine) - row <= row / 8 ? round_up(row, kCacheLine) : row;
 }
@@ -69,9 +68,10 @@ void ValuePacking::pack(int64_t batch, int64_t head, int64_t first_pixel, int64_
 }
 
 PixelTable ValuePacking::table(int64_t batch, int64_t head, const std::byte* copy) const {
-  if (stride_ != 0) return {copy, stride_};
+  const int64_t element = size_of(in_.value.dtype);
+  if (stride_ != 0) return {copy, stride_, in_.channels() * element};
   const Matrix rows = head_rows(in_.value, batch, head);
-  return {rows.data, rows.row_stride * size_of(rows.dtype)};
+  return {rows.data, rows.row_stride * element, in_.channels() * element};
 }
 
 int64_t Sampler::queries_at_once(const DeformableInputs& in) {
@@ -197,6 +197,13 @@ void Sampler::address(PixelTable table, const void* outside, uint64_t* addresses
       const auto inside = base + hn::BitCast(kWide, hn::MulEven(hn::BitCast(kWords, pixel), stride));
       hn::StoreU(hn::IfNegativeThenElse(pixel, elsewhere, inside), kWide, reinterpret_cast<int64_t*>(addresses + i));
     }
+  }
+  if (packing_pays(in_)) return;
+  // The processor follows a longer pixel by itself.
+  const int64_t bytes = std::min(table.pixel_bytes, 4 * kCacheLine);
+  for (int64_t i = 0; i < count_; ++i) {
+    for (int64_t corner = 0; corner < corners(); ++corner)
+      prefetch(at_address<void>(addresses[corner * capacity_ + i]), bytes);
   }
 }
 
