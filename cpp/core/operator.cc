@@ -10,11 +10,9 @@
 namespace ortops {
 namespace {
 
-// A call looks up some fifty names. The first letter rules out most entries without a call to memcmp.
 template <class Entry>
-size_t index_of(const std::vector<Entry>& entries, std::string_view name) {
-  const auto is_named = [&](const Entry& entry) { return entry.name.front() == name.front() && entry.name == name; };
-  return std::ranges::find_if(entries, is_named) - entries.begin();
+size_t index_of(const std::vector<Entry>& entries, Name name) {
+  return std::ranges::find(entries, name, &Entry::name) - entries.begin();
 }
 
 std::string kind_of(const Attribute& attribute) {
@@ -60,28 +58,28 @@ void Call::run() {
   }
 }
 
-std::string Call::label(std::string_view name) const {
+std::string Call::label(Name name) const {
   const size_t input = index_of(op_.inputs, name);
   const size_t setting = index_of(op_.attributes, name);
   std::string_view alias;
   if (input < op_.inputs.size()) alias = op_.inputs[input].alias;
   if (setting < op_.attributes.size()) alias = op_.attributes[setting].alias;
-  return alias.empty() ? std::string(name) : std::string(name) + " (" + std::string(alias) + ")";
+  return alias.empty() ? name.str() : name.str() + " (" + std::string(alias) + ")";
 }
 
-void Call::reject(std::string_view name, const std::string& expected, const std::string& got) const {
+void Call::reject(Name name, const std::string& expected, const std::string& got) const {
   throw ValueError(label(name) + ": expected " + expected + ", got " + got);
 }
 
-void Call::reject(std::string_view name, const std::string& expected, float got) const {
+void Call::reject(Name name, const std::string& expected, float got) const {
   std::array<char, 32> text{};
   static_cast<void>(std::snprintf(text.data(), text.size(), "%.7g", static_cast<double>(got)));
   reject(name, expected, text.data());
 }
 
-const Tensor& Call::input(std::string_view name) const { return inputs_.at(index_of(op_.inputs, name)); }
+const Tensor& Call::input(Name name) const { return inputs_.at(index_of(op_.inputs, name)); }
 
-void Call::expect_type(std::string_view name, std::initializer_list<DType> allowed) const {
+void Call::expect_type(Name name, std::initializer_list<DType> allowed) const {
   const Tensor& tensor = input(name);
   if (std::ranges::find(allowed, tensor.dtype) != allowed.end()) return;
   std::vector<std::string> names;
@@ -95,35 +93,35 @@ void Call::expect_type(std::string_view name, std::initializer_list<DType> allow
   throw TypeError(label(name) + ": expected " + expected + ", got " + to_string(tensor.dtype));
 }
 
-const Tensor& Call::floats(std::string_view name) const {
+const Tensor& Call::floats(Name name) const {
   expect_type(name, {DType::kFloat32, DType::kFloat16, DType::kBfloat16});
   return input(name);
 }
 
-const Tensor& Call::floats_like(std::string_view name, std::string_view other) const {
+const Tensor& Call::floats_like(Name name, Name other) const {
   const DType dtype = floats(other).dtype;
   if (input(name).dtype == dtype) return input(name);
-  throw TypeError(label(name) + ": expected " + to_string(dtype) + ", the type of " + std::string(other) + ", got " +
+  throw TypeError(label(name) + ": expected " + to_string(dtype) + ", the type of " + other.str() + ", got " +
                   to_string(input(name).dtype));
 }
 
-const Tensor& Call::integer_tensor(std::string_view name) const {
+const Tensor& Call::integer_tensor(Name name) const {
   expect_type(name, {DType::kInt32, DType::kInt64});
   return input(name);
 }
 
 template <class T>
-const T& Call::attribute(std::string_view name) const {
+const T& Call::attribute(Name name) const {
   const Attribute& given = attributes_.at(index_of(op_.attributes, name));
   if (const T* value = std::get_if<T>(&given)) return *value;
   throw TypeError(label(name) + ": expected " + kind_of(T{}) + ", got " + kind_of(given));
 }
 
-int64_t Call::integer(std::string_view name) const { return attribute<int64_t>(name); }
-float Call::real(std::string_view name) const { return attribute<float>(name); }
-const Dims& Call::integers(std::string_view name) const { return attribute<Dims>(name); }
+int64_t Call::integer(Name name) const { return attribute<int64_t>(name); }
+float Call::real(Name name) const { return attribute<float>(name); }
+const Dims& Call::integers(Name name) const { return attribute<Dims>(name); }
 
-int64_t Call::integer(std::string_view name, int64_t lowest, int64_t highest) const {
+int64_t Call::integer(Name name, int64_t lowest, int64_t highest) const {
   const int64_t value = integer(name);
   if (value < lowest || value > highest) {
     reject(name, "a value in the range " + to_string(lowest) + " to " + to_string(highest), to_string(value));
@@ -131,18 +129,18 @@ int64_t Call::integer(std::string_view name, int64_t lowest, int64_t highest) co
   return value;
 }
 
-void Call::expect_rank(std::string_view name, size_t rank, std::string_view axes) const {
+void Call::expect_rank(Name name, size_t rank, std::string_view axes) const {
   const Tensor& tensor = input(name);
   if (tensor.rank() == rank) return;
   reject(name, "rank " + to_string(rank) + ", " + std::string(axes),
          "rank " + to_string(tensor.rank()) + ", shape " + to_string(tensor.shape));
 }
 
-void Call::expect_shape(std::string_view name, const Dims& shape, std::string_view axes) const {
+void Call::expect_shape(Name name, const Dims& shape, std::string_view axes) const {
   if (input(name).shape != shape) reject(name, "shape " + described(shape, axes), to_string(input(name).shape));
 }
 
-Tensor Call::broadcast(std::string_view name, const Dims& shape, std::string_view axes) const {
+Tensor Call::broadcast(Name name, const Dims& shape, std::string_view axes) const {
   const Tensor& tensor = input(name);
   if (!tensor.present()) return {};
   if (!broadcasts_to(tensor.shape, shape)) {
@@ -153,7 +151,7 @@ Tensor Call::broadcast(std::string_view name, const Dims& shape, std::string_vie
 
 DType Call::output_dtype(size_t index) const { return op_.outputs.at(index).dtype.value_or(inputs_[0].dtype); }
 
-Tensor Call::output(std::string_view name, const Dims& shape) {
+Tensor Call::output(Name name, const Dims& shape) {
   const size_t index = index_of(op_.outputs, name);
   if (op_.outputs.size() > 1 && (integer("wanted", 0, (1 << op_.outputs.size()) - 1) >> index & 1) == 0) return {};
   const DType dtype = output_dtype(index);

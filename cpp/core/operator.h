@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/isa.h"
+#include "core/name.h"
 #include "core/tensor.h"
 #include "core/threads.h"
 
@@ -25,15 +26,15 @@ class Call;
 // ortops/_operators declares the same names, order and defaults; a test keeps the two equal.
 struct Operator {
   struct Input {
-    std::string_view name;
+    Name name;
     std::string_view alias;  // what ortops.torch calls it, if that differs
   };
   struct Output {
-    std::string_view name;
+    Name name;
     std::optional<DType> dtype;  // the type of the first input, if not given
   };
   struct Setting {
-    std::string_view name;
+    Name name;
     Attribute fallback;
     std::string_view alias;
   };
@@ -68,27 +69,27 @@ class Call {
   // Errors leave this with the operator's name in front.
   void run();
 
-  [[nodiscard]] const Tensor& input(std::string_view name) const;   // may be absent
-  [[nodiscard]] const Tensor& floats(std::string_view name) const;  // float32, float16 or bfloat16
-  [[nodiscard]] const Tensor& floats_like(std::string_view name, std::string_view other) const;
-  [[nodiscard]] const Tensor& integer_tensor(std::string_view name) const;
+  [[nodiscard]] const Tensor& input(Name name) const;   // may be absent
+  [[nodiscard]] const Tensor& floats(Name name) const;  // float32, float16 or bfloat16
+  [[nodiscard]] const Tensor& floats_like(Name name, Name other) const;
+  [[nodiscard]] const Tensor& integer_tensor(Name name) const;
 
-  [[nodiscard]] int64_t integer(std::string_view name) const;
-  [[nodiscard]] int64_t integer(std::string_view name, int64_t lowest, int64_t highest) const;
-  [[nodiscard]] bool flag(std::string_view name) const { return integer(name, 0, 1) != 0; }
-  [[nodiscard]] float real(std::string_view name) const;
-  [[nodiscard]] const Dims& integers(std::string_view name) const;
+  [[nodiscard]] int64_t integer(Name name) const;
+  [[nodiscard]] int64_t integer(Name name, int64_t lowest, int64_t highest) const;
+  [[nodiscard]] bool flag(Name name) const { return integer(name, 0, 1) != 0; }
+  [[nodiscard]] float real(Name name) const;
+  [[nodiscard]] const Dims& integers(Name name) const;
 
-  void expect_type(std::string_view name, std::initializer_list<DType> allowed) const;
-  void expect_rank(std::string_view name, size_t rank, std::string_view axes) const;
-  void expect_shape(std::string_view name, const Dims& shape, std::string_view axes = {}) const;
+  void expect_type(Name name, std::initializer_list<DType> allowed) const;
+  void expect_rank(Name name, size_t rank, std::string_view axes) const;
+  void expect_shape(Name name, const Dims& shape, std::string_view axes = {}) const;
   // The input as a view of that shape, or an absent tensor.
-  [[nodiscard]] Tensor broadcast(std::string_view name, const Dims& shape, std::string_view axes = {}) const;
-  [[noreturn]] void reject(std::string_view name, const std::string& expected, const std::string& got) const;
-  [[noreturn]] void reject(std::string_view name, const std::string& expected, float got) const;
+  [[nodiscard]] Tensor broadcast(Name name, const Dims& shape, std::string_view axes = {}) const;
+  [[noreturn]] void reject(Name name, const std::string& expected, const std::string& got) const;
+  [[noreturn]] void reject(Name name, const std::string& expected, float got) const;
 
   // Absent if the attribute `wanted` leaves this output out.
-  Tensor output(std::string_view name, const Dims& shape);
+  Tensor output(Name name, const Dims& shape);
 
   template <class Args>
   void launch(const Kernel<Args>* kernels, const Args& args) {
@@ -107,8 +108,8 @@ class Call {
 
  private:
   template <class T>
-  const T& attribute(std::string_view name) const;
-  [[nodiscard]] std::string label(std::string_view name) const;
+  const T& attribute(Name name) const;
+  [[nodiscard]] std::string label(Name name) const;
   [[nodiscard]] DType output_dtype(size_t index) const;
 
   const Operator& op_;

@@ -51,13 +51,14 @@ Tensor Tensor::contiguous(void* data, DType dtype, Dims shape) {
   return {data, dtype, std::move(shape), std::move(strides)};
 }
 
-Tensor Tensor::permuted(const Dims& perm) const {
-  Tensor result = *this;
-  for (size_t axis = 0; axis < perm.size(); ++axis) {
-    result.shape[axis] = shape[perm[axis]];
-    result.strides[axis] = strides[perm[axis]];
-  }
+Dims reordered(const Dims& dims, const Dims& perm) {
+  Dims result(perm.size());
+  std::ranges::transform(perm, result.begin(), [&](int64_t axis) { return dims[axis]; });
   return result;
+}
+
+Tensor Tensor::permuted(const Dims& perm) const {
+  return {data, dtype, reordered(shape, perm), reordered(strides, perm)};
 }
 
 Tensor Tensor::broadcast_to(const Dims& target) const {

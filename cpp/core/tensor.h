@@ -48,6 +48,9 @@ constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, mul
 int64_t checked_product(int64_t a, int64_t b);
 int64_t element_count(const Dims& shape);
 
+// Entry i is dims[perm[i]].
+Dims reordered(const Dims& dims, const Dims& perm);
+
 // Two axes of a tensor, from some element on. Strides count elements.
 struct Matrix {
   std::byte* data = nullptr;

@@ -1,6 +1,7 @@
 #include "core/threads.h"
 
 #include <algorithm>
+#include <array>
 #include <exception>
 
 #ifdef __x86_64__
@@ -15,6 +16,10 @@ constexpr double kCyclesPerThread = 12000;
 // Small tasks are claimed in runs of about this cost, as long as enough runs remain to even out the threads.
 constexpr double kCyclesPerRun = 50000;
 constexpr int64_t kRunsPerThread = 4;
+// A job below this cost per thread has its data in the cores' own caches. If each thread starts on a share of its own,
+// it finds there what it touched last time. A larger job is one share, so that its tasks run in their order.
+constexpr double kCyclesInCache = 1e6;
+constexpr int64_t kMostShares = 8;
 
 // Round to nearest and flush subnormals, whatever the host chose for this thread: results must not depend on which
 // thread ran a task, and subnormal arithmetic is many times slower on some processors.
@@ -43,39 +48,56 @@ class FloatMode {
 };
 
 struct Loop {
-  int64_t tasks;
+  std::span<Share> shares;
   int64_t run;
   const void* worker;
   void (*call)(const void*, Tasks&);
-  std::atomic<int64_t> unclaimed = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr error = nullptr;
 };
 
-void work(void* context) {
+void work(void* context, size_t slot) {
   Loop& loop = *static_cast<Loop*>(context);
-  if (loop.unclaimed.load(std::memory_order_relaxed) >= loop.tasks) return;
+  Tasks tasks(loop.shares, slot % loop.shares.size(), loop.run);
+  if (!tasks.any_left()) return;
   const FloatMode mode;
   try {
-    Tasks tasks(loop.unclaimed, loop.tasks, loop.run);
     loop.call(loop.worker, tasks);
   } catch (...) {
-    loop.unclaimed.store(loop.tasks, std::memory_order_relaxed);
+    for (Share& share : loop.shares) share.unclaimed.store(share.end, std::memory_order_relaxed);
     if (!loop.failed.exchange(true)) loop.error = std::current_exception();
   }
 }
 
 }  // namespace
 
+bool Tasks::claim() {
+  for (; shares_left_ > 0; --shares_left_, share_ = (share_ + 1) % shares_.size()) {
+    Share& share = shares_[share_];
+    if (share.unclaimed.load(std::memory_order_relaxed) >= share.end) continue;
+    next_ = share.unclaimed.fetch_add(run_, std::memory_order_relaxed);
+    end_ = std::min(next_ + run_, share.end);
+    if (next_ < end_) return true;
+  }
+  return false;
+}
+
 void Threads::run_erased(int64_t tasks, double cycles, const void* worker, void (*call)(const void*, Tasks&)) {
-  const double runs = std::max(cycles / kCyclesPerRun, static_cast<double>(kRunsPerThread * limit()));
-  Loop loop{tasks, std::max<int64_t>(1, static_cast<int64_t>(static_cast<double>(tasks) / runs)), worker, call};
   const auto worthwhile = static_cast<int64_t>(std::min(cycles / kCyclesPerThread, static_cast<double>(limit())));
-  const int64_t slots = std::min(tasks, worthwhile);
+  const int64_t slots = std::max<int64_t>(1, std::min(tasks, worthwhile));
+  const double runs = slots == 1 ? 1 : std::max(cycles / kCyclesPerRun, static_cast<double>(kRunsPerThread * slots));
+  std::array<Share, kMostShares> storage;
+  const int64_t shares = cycles < kCyclesInCache * static_cast<double>(slots) ? std::min(slots, kMostShares) : 1;
+  for (int64_t share = 0; share < shares; ++share) {
+    storage[share].unclaimed.store(tasks * share / shares, std::memory_order_relaxed);
+    storage[share].end = tasks * (share + 1) / shares;
+  }
+  Loop loop{std::span(storage).first(shares),
+            std::max<int64_t>(1, static_cast<int64_t>(static_cast<double>(tasks) / runs)), worker, call};
   if (slots > 1) {
     spread(slots, work, &loop);
   } else {
-    work(&loop);
+    work(&loop, 0);
   }
   if (loop.error) std::rethrow_exception(loop.error);
 }

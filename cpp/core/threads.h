@@ -3,28 +3,38 @@
 
 #include <atomic>
 #include <cstdint>
+#include <span>
+
+#include "core/buffer.h"
 
 namespace ortops {
 
-// One thread's access to a queue of the indices 0 to count - 1. It claims `run` of them at a time: neighbouring small
-// tasks share pages and cache lines.
+// A stretch of task indices, on a cache line of its own.
+struct alignas(kCacheLine) Share {
+  std::atomic<int64_t> unclaimed;
+  int64_t end;
+};
+
+// One thread's access to the tasks: those of its own share, and then what is left of the others. It claims `run` of
+// them at a time, since neighbouring small tasks share pages and cache lines.
 class Tasks {
  public:
-  Tasks(std::atomic<int64_t>& unclaimed, int64_t count, int64_t run)
-      : unclaimed_(unclaimed), count_(count), run_(run) {}
+  Tasks(std::span<Share> shares, size_t own, int64_t run)
+      : shares_(shares), share_(own), shares_left_(shares.size()), run_(run) {}
 
   bool take(int64_t& task) {
-    if (next_ == end_) {
-      next_ = unclaimed_.fetch_add(run_, std::memory_order_relaxed);
-      end_ = next_ + run_;
-    }
+    if (!any_left()) return false;
     task = next_++;
-    return task < count_;
+    return true;
   }
+  bool any_left() { return next_ < end_ || claim(); }
 
  private:
-  std::atomic<int64_t>& unclaimed_;
-  int64_t count_;
+  bool claim();
+
+  std::span<Share> shares_;
+  size_t share_;
+  size_t shares_left_;
   int64_t run_;
   int64_t next_ = 0;
   int64_t end_ = 0;
@@ -58,8 +68,8 @@ class Threads {
   }
 
  protected:
-  // Calls `slot(context)`, which never throws, up to `slots` times and at least once, and waits for all of them.
-  virtual void spread(int64_t slots, void (*slot)(void*), void* context) = 0;
+  // Calls `slot(context, index)`, which never throws, for some or all of the indices below `slots`, and waits.
+  virtual void spread(int64_t slots, void (*slot)(void*, size_t), void* context) = 0;
 
  private:
   void run_erased(int64_t tasks, double cycles, const void* worker, void (*call)(const void*, Tasks&));

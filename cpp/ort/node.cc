@@ -10,8 +10,7 @@ namespace ortops::ort {
 namespace {
 
 // The API reads an attribute only by its type, so each is tried: a value of the wrong type must not pass for absent.
-Attribute read_attribute(const OrtApi& api, const OrtKernelInfo* info, const std::string& name,
-                         const Attribute& fallback) {
+Attribute read_attribute(const OrtApi& api, const OrtKernelInfo* info, Name name, const Attribute& fallback) {
   const char* key = name.c_str();
   if (int64_t value = 0; succeeded(api, api.KernelInfoGetAttribute_int64(info, key, &value))) return value;
   if (float value = 0; succeeded(api, api.KernelInfoGetAttribute_float(info, key, &value))) return value;
@@ -80,13 +79,8 @@ class SessionHost final : public Host {
   }
 
  protected:
-  void spread(int64_t slots, void (*slot)(void*), void* context) override {
-    std::pair bound(slot, context);
-    const auto call = [](void* data, size_t) {
-      const auto& [function, argument] = *static_cast<decltype(bound)*>(data);
-      function(argument);
-    };
-    check(api_, api_.KernelContext_ParallelFor(context_, call, slots, 0, &bound));
+  void spread(int64_t slots, void (*slot)(void*, size_t), void* context) override {
+    check(api_, api_.KernelContext_ParallelFor(context_, slot, slots, 0, context));
   }
 
  private:
@@ -107,7 +101,7 @@ Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info) : o
                      ". If a newer ortops wrote this model, upgrade ortops to run it");
   }
   for (const Operator::Setting& setting : op.attributes) {
-    attributes_.push_back(read_attribute(api, info, std::string(setting.name), setting.fallback));
+    attributes_.push_back(read_attribute(api, info, setting.name, setting.fallback));
   }
   for (size_t index = 0; index < op.inputs.size(); ++index) constants_.push_back(constant_input(api, info, index));
 }

@@ -55,11 +55,11 @@ class PythonHost final : public Host {
   [[nodiscard]] int64_t limit() const override { return threads_; }
 
  protected:
-  void spread(int64_t slots, void (*slot)(void*), void* context) override {
+  void spread(int64_t slots, void (*slot)(void*, size_t), void* context) override {
     std::pair bound(slot, context);
-    const auto call = [](int64_t, int64_t, void* data) {
+    const auto call = [](int64_t first, int64_t, void* data) {
       const auto& [function, argument] = *static_cast<decltype(bound)*>(data);
-      function(argument);
+      function(argument, first);
     };
     if (parallel_for_(0, slots, 1, call, &bound) != 0) throw std::runtime_error("PyTorch's thread pool failed");
   }
@@ -104,9 +104,9 @@ py::dict signatures() {
     py::list inputs;
     py::list outputs;
     py::dict attributes;
-    for (const auto& input : op.inputs) inputs.append(input.name);
-    for (const auto& output : op.outputs) outputs.append(output.name);
-    for (const auto& setting : op.attributes) attributes[py::cast(setting.name)] = setting.fallback;
+    for (const auto& input : op.inputs) inputs.append(input.name.c_str());
+    for (const auto& output : op.outputs) outputs.append(output.name.c_str());
+    for (const auto& setting : op.attributes) attributes[setting.name.c_str()] = setting.fallback;
     all[op.name] = py::make_tuple(inputs, outputs, attributes);
   }
   return all;

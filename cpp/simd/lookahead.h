@@ -12,10 +12,14 @@ namespace ortops::ORTOPS_ISA {
 class Lookahead {
  public:
   // Forgets what is left. What is added from now on should be fetched within this many calls of `step`.
-  void restart(int64_t steps) {
+  void restart(int64_t steps, bool streams = false) {
+    streams_ = streams;
     steps_ = std::max<int64_t>(steps, 1);
     count_ = 0;
   }
+
+  // Whether there is so little arithmetic that memory sets the pace. Then the steps must be small and frequent.
+  [[nodiscard]] bool streams() const { return streams_; }
 
   void add(Matrix from, int64_t rows, int64_t columns) {
     if (from.column_stride != 1 || rows <= 0 || count_ == kMostRegions) return;
@@ -46,6 +50,7 @@ class Lookahead {
   Region regions_[kMostRegions] = {};
   int64_t count_ = 0;
   int64_t steps_ = 1;
+  bool streams_ = false;
 };
 
 }  // namespace ortops::ORTOPS_ISA

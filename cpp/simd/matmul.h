@@ -23,14 +23,18 @@ struct Product {
   int64_t columns;
   int64_t depth;
   bool accumulate;
-  Lookahead* lookahead = nullptr;  // takes a step for each register tile
+  Lookahead* lookahead = nullptr;
 };
 
 void multiply(const Product& product);
 
-// About how many register tiles a product takes.
-constexpr int64_t register_tiles(int64_t rows, int64_t columns) {
-  return ceil_div(rows, 6) * ceil_div(columns, kLanes * kRegisters / 8);
+// A lookahead steps once for each register tile or, if it streams, after this much of each tile's depth.
+inline constexpr int64_t kDepthPerStep = 8;
+
+// About how many steps that makes.
+constexpr int64_t lookahead_steps(int64_t rows, int64_t columns, int64_t depth, bool streams = false) {
+  return ceil_div(rows, 6) * ceil_div(columns, kLanes * kRegisters / 8) *
+         (streams ? ceil_div(depth, kDepthPerStep) : 1);
 }
 
 // C[rows, columns] = A[rows, depth] B[columns, depth]^T, for up to kMostDotRows rows: too few to pay for transposing B.

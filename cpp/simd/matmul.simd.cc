@@ -16,7 +16,7 @@ constexpr int64_t kLongestSum = 64;
 // Each row of A takes a general register.
 constexpr int most_rows(int vectors) { return std::min(8, kSumRegisters / vectors); }
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kStreams>
 HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, float* c) {
   Vec sums[kRows][kVectors];
   HWY_UNROLL(8)
@@ -29,6 +29,7 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
   const int64_t b_stride = p.b_stride;
   int64_t left = p.depth;
   do {
+    if (kStreams && left % kDepthPerStep == 0) p.lookahead->step();
     Vec row[kVectors];
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);
@@ -40,7 +41,7 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
     }
     a += depth_stride;
     b += b_stride;
-  } while (--left > 0);
+  } while (--left != 0);
 
   const int64_t c_stride = p.c_stride;
   const auto finish = [&](auto accumulate) ORTOPS_INLINE {
@@ -60,11 +61,12 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
   }
 }
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kStreams>
 HWY_NOINLINE void multiply_strips(const Product& p, int64_t row, int64_t strips, int64_t column) {
   for (; strips > 0; --strips, row += kRows) {
-    if (p.lookahead != nullptr) p.lookahead->step();
-    multiply_tile<kRows, kVectors>(p, p.a + row * p.a_row_stride, p.b + column, p.c + row * p.c_stride + column);
+    if (!kStreams && p.lookahead != nullptr) p.lookahead->step();
+    multiply_tile<kRows, kVectors, kStreams>(p, p.a + row * p.a_row_stride, p.b + column,
+                                             p.c + row * p.c_stride + column);
   }
 }
 
@@ -74,8 +76,11 @@ void multiply_panel(const Product& p, int64_t column) {
   const int64_t strips = ceil_div(p.rows, most_rows(kVectors));
   const int64_t height = ceil_div(p.rows, strips);
   const int64_t tall = p.rows - strips * (height - 1);
+  const bool streams = p.lookahead != nullptr && p.lookahead->streams();
   const auto run = [&](int64_t rows, int64_t row, int64_t count) {
-    with_constant<most_rows(kVectors)>(rows, [&](auto k) { multiply_strips<k(), kVectors>(p, row, count, column); });
+    with_constant<most_rows(kVectors)>(rows, [&](auto k) {
+      (streams ? multiply_strips<k(), kVectors, true> : multiply_strips<k(), kVectors, false>)(p, row, count, column);
+    });
   };
   run(height, 0, tall);
   if (tall < strips) run(height - 1, tall * height, strips - tall);

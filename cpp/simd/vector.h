@@ -135,8 +135,14 @@ HWY_INLINE void with_constant(int64_t value, const Body& body) {
   return body(std::integral_constant<int, kMost>{});
 }
 
+// Into the second cache level: the first can wait for too few lines at once, and some processors drop the rest.
 HWY_INLINE void prefetch(const void* data, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(data) + i);
+  constexpr int kSecondLevel = 2;
+  const auto first = reinterpret_cast<uintptr_t>(data);
+  for (uintptr_t line = first - first % kCacheLine; line < first + bytes; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, kSecondLevel);  // NOLINT(performance-no-int-to-ptr)
+  }
+  asm volatile("");  // GCC takes a function that only prefetches for pure, and deletes its calls
 }
 
 }  // namespace ortops::ORTOPS_ISA

@@ -20,7 +20,7 @@ std::vector<const Operator*> checked_on_threads;
 template <class Entry>
 size_t index_of(const std::vector<Entry>& entries, const std::string& name) {
   for (size_t index = 0; index < entries.size(); ++index) {
-    if (entries[index].name == name) return index;
+    if (entries[index].name.c_str() == name) return index;
   }
   throw std::logic_error("nothing is named " + name);
 }
@@ -134,7 +134,7 @@ std::vector<Array> check(const std::string& op, Arguments arguments, const std::
       std::string fault;
       if (!same_bits(alone.outputs[i], together.outputs[i])) fault = "the bits differ between 1 and 3 threads";
       if (fault.empty() && (wanted >> i & 1) != 0 && expected[i].present()) fault = difference(results[i], expected[i]);
-      if (!fault.empty()) throw std::runtime_error(std::string(definition.outputs[i].name) + ": " + fault);
+      if (!fault.empty()) throw std::runtime_error(definition.outputs[i].name.str() + ": " + fault);
     }
   }
   return results;

@@ -71,17 +71,17 @@ void* GuardedHost::allocate(size_t output, DType dtype, const Dims& shape) {
   return outputs[output].data;
 }
 
-void GuardedHost::spread(int64_t slots, void (*slot)(void*), void* context) {
+void GuardedHost::spread(int64_t slots, void (*slot)(void*, size_t), void* context) {
   used_threads = true;
   // Start together, or the first thread would often take every task.
   std::atomic<int64_t> missing = slots;
-  const auto work = [&] {
+  const auto work = [&](size_t index) {
     for (--missing; missing > 0;) std::this_thread::yield();
-    slot(context);
+    slot(context, index);
   };
   std::vector<std::thread> others;
-  for (int64_t i = 1; i < slots; ++i) others.emplace_back(work);
-  work();
+  for (int64_t i = 1; i < slots; ++i) others.emplace_back(work, i);
+  work(0);
   for (std::thread& other : others) other.join();
 }
 

@@ -33,7 +33,7 @@ class GuardedHost : public Host {
     int64_t bytes;
   };
 
-  void spread(int64_t slots, void (*slot)(void*), void* context) override;
+  void spread(int64_t slots, void (*slot)(void*, size_t), void* context) override;
   std::byte* map(int64_t bytes);
 
   int64_t threads_;

@@ -119,7 +119,7 @@ class BandWorker {
 
   void look_ahead(const Unit& unit, int64_t tile) {
     Lookahead& lookahead = gradient_.lookahead();
-    lookahead.restart(2 * register_tiles(unit.most_rows(), kTile));
+    lookahead.restart(2 * lookahead_steps(unit.most_rows(), kTile, in_.width()));
     for (const Tensor* tensor : {&in_.key, &in_.value})
       lookahead.add(unit.key_rows(*tensor, tile), unit.keys_in(tile), tensor->shape[3]);
   }
@@ -145,7 +145,7 @@ class BandWorker {
     gradient_.undo_softcap(rows.block.rows(), view.span);
     if (args_.grad_key.present()) add_to_keys(gradient_.gradient(), rows.queries.get(), tile_sums, stride);
     if (args_.grad_query.present())
-      add_key_rows(gradient_.gradient(), rows.block.rows(), view.keys, keys, query_sums, stride);
+      multiply(weighted_key_rows(gradient_.gradient(), rows.block.rows(), view.keys, keys, query_sums, stride));
   }
 
   const AttentionGradArgs& args_;

@@ -13,10 +13,11 @@ constexpr int64_t kOpen = int64_t{1} << 62;
 constexpr int64_t kLongestAxis = (int64_t{1} << 31) - 1;
 constexpr std::string_view kScoreAxes = "[B, H, Sq, Skv]";
 
-const Dims& read_perm(const Call& call, const std::string& name) {
-  static const Dims kAxes = {0, 1, 2, 3};
+const Dims& read_perm(const Call& call, Name name) {
   const Dims& perm = call.integers(name);
-  if (!std::ranges::is_permutation(perm, kAxes)) call.reject(name, "a permutation of [0, 1, 2, 3]", to_string(perm));
+  uint32_t axes = 0;
+  for (const int64_t axis : perm) axes |= axis >= 0 && axis < 4 ? 1U << axis : 0;
+  if (perm.size() != 4 || axes != 0b1111) call.reject(name, "a permutation of [0, 1, 2, 3]", to_string(perm));
   return perm;
 }
 
@@ -26,22 +27,21 @@ Dims inverse(const Dims& perm) {
   return result;
 }
 
-Dims reordered(const Dims& shape, const Dims& perm) { return Tensor{nullptr, {}, shape, shape}.permuted(perm).shape; }
-
-Tensor read_heads(const Call& call, const std::string& name) {
+Tensor read_heads(const Call& call, Name name, Name perm) {
   const Tensor& tensor = call.floats_like(name, "query");
   call.expect_rank(name, 4, "batch, heads, sequence and width in some order");
   if (std::ranges::max(tensor.shape) > kLongestAxis)
     call.reject(name, "axes shorter than 2^31", to_string(tensor.shape));
-  return tensor.permuted(read_perm(call, name + "_perm"));
+  return tensor.permuted(read_perm(call, perm));
 }
 
 void read_query_key_value(const Call& call, AttentionInputs& in) {
-  in.query = read_heads(call, "query");
-  in.key = read_heads(call, "key");
-  in.value = read_heads(call, "value");
+  in.query = read_heads(call, "query", "query_perm");
+  in.key = read_heads(call, "key", "key_perm");
+  in.value = read_heads(call, "value", "value_perm");
   int64_t batch = 1;
-  for (const auto& [name, tensor] : {std::pair{"query", &in.query}, {"key", &in.key}, {"value", &in.value}}) {
+  for (const auto& [name, tensor] :
+       {std::pair{Name("query"), &in.query}, {Name("key"), &in.key}, {Name("value"), &in.value}}) {
     const int64_t own = tensor->shape[0];
     if (own != 1 && batch != 1 && own != batch)
       call.reject(name, "a batch size of " + to_string(batch) + " or 1", to_string(own));
@@ -66,15 +66,16 @@ void read_query_key_value(const Call& call, AttentionInputs& in) {
   }
 }
 
-Overlay read_overlay(const Call& call, std::string_view name, const AttentionInputs& in) {
+Overlay read_overlay(const Call& call, Name name, const AttentionInputs& in) {
   const Tensor& given = call.input(name);
+  if (!given.present() || (given.rank() <= 4 && given.is_neutral())) return {};
   Dims shape = {in.query.shape[0], in.heads(), in.query.shape[2], in.key.shape[2]};
   // PyTorch's batch may have several axes, which a partly broadcast mask cannot merge without a copy.
   if (given.rank() > 4 && element_count({given.shape.begin(), given.shape.end() - 3}) == shape[0]) {
     shape = joined(Dims(given.shape.begin(), given.shape.end() - 3), {shape.begin() + 1, shape.end()});
   }
   const Tensor view = call.broadcast(name, shape, kScoreAxes);
-  if (!view.present() || given.is_neutral()) return {};
+  if (given.is_neutral()) return {};
   if (!in.packed.empty()) call.reject(name, "none with packed sequences", "shape " + to_string(given.shape));
   const auto plane = view.strides.end() - 3;
   return {
@@ -87,7 +88,7 @@ Overlay read_overlay(const Call& call, std::string_view name, const AttentionInp
 }
 
 // Empty for a dense batch, which says [0] or nothing.
-Dims read_boundaries(const Call& call, std::string_view name, int64_t tokens) {
+Dims read_boundaries(const Call& call, Name name, int64_t tokens) {
   if (!call.input(name).present()) return {};
   const Tensor& tensor = call.integer_tensor(name);
   call.expect_rank(name, 1, "[sequences + 1]");
@@ -134,7 +135,7 @@ AttentionInputs read_inputs(const Call& call) {
   call.expect_type("bias", {DType::kFloat32, in.query.dtype, DType::kAbsent});
   in.mask = read_overlay(call, "mask", in);
   in.bias = read_overlay(call, "bias", in);
-  for (const char* name : {"alibi_slopes", "sinks"}) {
+  for (const Name name : {Name("alibi_slopes"), Name("sinks")}) {
     call.expect_type(name, {DType::kFloat32, DType::kFloat16, DType::kBfloat16, DType::kAbsent});
   }
   in.slopes = call.broadcast("alibi_slopes", {in.query.shape[0], in.heads()}, "[B, H]");
@@ -165,7 +166,7 @@ Tensor as_column(Tensor rows) {
 }
 
 // A new output whose `Transpose` by `perm` has this [B, H, S, D] shape, and that view of it.
-Tensor head_output(Call& call, std::string_view name, const Dims& shape, const Dims& perm) {
+Tensor head_output(Call& call, Name name, const Dims& shape, const Dims& perm) {
   const Tensor output = call.output(name, reordered(shape, inverse(perm)));
   return output.present() ? output.permuted(perm) : output;
 }
@@ -193,19 +194,21 @@ Tensor bias_output(Call& call) {
 void run_backward(Call& call) {
   AttentionGradArgs args{.in = read_inputs(call)};
   const AttentionInputs& in = args.in;
-  for (const std::string name : {"query", "key", "value"}) {
-    const int64_t batch = call.input(name).shape[call.integers(name + "_perm")[0]];
+  for (const auto& [name, perm] : {std::pair{Name("query"), Name("query_perm")},
+                                   {Name("key"), Name("key_perm")},
+                                   {Name("value"), Name("value_perm")}}) {
+    const int64_t batch = call.input(name).shape[call.integers(perm)[0]];
     if (batch != in.query.shape[0])
       call.reject(name, "a batch size of " + to_string(in.query.shape[0]), to_string(batch));
   }
   const Dims& perm = read_perm(call, "output_perm");
   call.expect_type("grad", {in.query.dtype});
   call.expect_type("output", {in.query.dtype, DType::kFloat32});
-  for (const auto& [name, tensor] : {std::pair{"grad", &args.grad}, {"output", &args.output}}) {
+  for (const auto& [name, tensor] : {std::pair{Name("grad"), &args.grad}, {Name("output"), &args.output}}) {
     call.expect_shape(name, reordered(output_shape(in), perm));
     *tensor = call.input(name).permuted(inverse(perm));
   }
-  for (const auto& [name, tensor] : {std::pair{"row_max", &args.row_max}, {"row_sum", &args.row_sum}}) {
+  for (const auto& [name, tensor] : {std::pair{Name("row_max"), &args.row_max}, {Name("row_sum"), &args.row_sum}}) {
     call.expect_type(name, {DType::kFloat32});
     call.expect_shape(name, row_shape(in), "[B, H, Sq]");
     *tensor = as_column(call.input(name));

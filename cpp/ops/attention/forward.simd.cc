@@ -30,6 +30,8 @@ constexpr int64_t kTilesPerSplit = 8;  // at least
 // What a task's queries and states may take of the second cache level, in floats.
 constexpr int64_t kTaskFloats = int64_t{96} << 10;
 constexpr int64_t kMostBlocksPerTask = 8;
+// A tile that no more rows than these read is fetched more slowly than it is multiplied, and is not worth copying.
+constexpr int64_t kMostStreamingRows = 32;
 
 // The running softmax of one block, laid out in a caller's floats. `sums` holds a vector per row.
 struct State {
@@ -42,9 +44,10 @@ struct State {
 
   static int64_t floats(int64_t padded_rows, int64_t value_stride) { return padded_rows * (2 + kLanes + value_stride); }
 
-  void reset(int64_t rows) const {
+  // All but the output, which the first tile overwrites.
+  void reset() const {
     for (float* at = references; at < sums; at += kLanes) store(splat(-kInfinity), at);
-    std::fill(sums, output + rows * stride, 0.0F);
+    std::fill(sums, output, 0.0F);
   }
 
   // Restates a row's sums against a higher reference.
@@ -206,8 +209,12 @@ class Accumulator {
     for (int64_t tile = tiles_.begin; tile < tiles_.end && visibility_.has_faint_tiles(); ++tile)
       visit(unit, tile, true, states);
     for (int64_t slot = 0; slot < slots_; ++slot) {
-      if (!started_[slot]) plan_.state(states, slot).reset(blocks_[slot].rows());
-      finish(blocks_[slot], plan_.state(states, slot));
+      const State state = plan_.state(states, slot);
+      if (!started_[slot]) {
+        state.reset();
+        std::fill_n(state.output, blocks_[slot].rows() * state.stride, 0.0F);
+      }
+      finish(blocks_[slot], state);
     }
   }
 
@@ -219,9 +226,11 @@ class Accumulator {
   void look_ahead(const Unit& unit, int64_t tile, int64_t slot, int64_t turn, int64_t turns) {
     const Block& block = blocks_[slot];
     Lookahead& lookahead = scorer_.lookahead();
-    lookahead.restart(unit.most_rows() <= kMostDotRows
-                          ? kTile / kDotsPerStep
-                          : register_tiles(block.rows(), kTile) + register_tiles(block.rows(), plan_.value_stride));
+    const bool streams = tile + 1 < tiles_.end && turns * block.rows() <= kMostStreamingRows;
+    const int64_t scoring = unit.most_rows() <= kMostDotRows
+                                ? kTile / kDotsPerStep
+                                : lookahead_steps(block.rows(), kTile, in_.width(), streams);
+    lookahead.restart(scoring + lookahead_steps(block.rows(), plan_.value_stride, kTile, streams), streams);
     if (tile + 1 < tiles_.end) {
       const Range share{unit.keys_in(tile + 1) * turn / turns, unit.keys_in(tile + 1) * (turn + 1) / turns};
       lookahead.add(unit.key_rows(in_.key, tile + 1).at(share.begin), share.size(), in_.width());
@@ -246,20 +255,25 @@ class Accumulator {
       const auto& [slot, view] = turns_[turn];
       const Block& block = blocks_[slot];
       const State state = plan_.state(states, slot);
-      if (!std::exchange(started_[slot], true)) {
+      const bool started = std::exchange(started_[slot], true);
+      if (!started) {
         read_query_rows(unit, block, in_.query, queries(slot), in_.scale);
-        state.reset(block.rows());
+        state.reset();
       }
       look_ahead(unit, tile, slot, turn, turns);
-      if (scorer_.is_negligible(block, view, queries(slot), state.references)) continue;
+      if (started && scorer_.is_negligible(block, view, queries(slot), state.references)) continue;
       scorer_.score(unit, block, view, queries(slot), scores_.get());
       if (in_.dropout.active()) {
         weigh<true>(state, block.rows(), view.span, scorer_.dropout_words(unit, block, tile));
       } else {
         weigh<false>(state, block.rows(), view.span, nullptr);
       }
-      if (values.data == nullptr) values = read_key_rows(unit, tile, in_.value, block.rows() > 8, values_.get());
-      add_key_rows(scores_.get(), block.rows(), view.keys, values, state.output, state.stride, &scorer_.lookahead());
+      if (values.data == nullptr)
+        values = read_key_rows(unit, tile, in_.value, turns * block.rows() > kMostStreamingRows, values_.get());
+      Product weighted = weighted_key_rows(scores_.get(), block.rows(), view.keys, values, state.output, state.stride);
+      weighted.accumulate = started;
+      weighted.lookahead = &scorer_.lookahead();
+      multiply(weighted);
     }
   }
 

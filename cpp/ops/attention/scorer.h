@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/attention/visibility.h"
-#include "simd/lookahead.h"
+#include "simd/matmul.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
@@ -23,8 +23,19 @@ void write_query_rows(const Unit& unit, const Block& block, const float* from, c
 Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reused, float* scratch);
 
 // sums[row] += Σ tile[row, key] * from[key], over `keys`. `sums` has rows of `stride` floats.
-void add_key_rows(const float* tile, int64_t rows, Range keys, Rows from, float* sums, int64_t stride,
-                  Lookahead* lookahead = nullptr);
+inline Product weighted_key_rows(const float* tile, int64_t rows, Range keys, Rows from, float* sums, int64_t stride) {
+  return {.a = tile + keys.begin,
+          .a_row_stride = kTile,
+          .a_depth_stride = 1,
+          .b = from.data + keys.begin * from.stride,
+          .b_stride = from.stride,
+          .c = sums,
+          .c_stride = stride,
+          .rows = rows,
+          .columns = stride,
+          .depth = keys.size(),
+          .accumulate = true};
+}
 
 // Scratch for one thread.
 class Scorer {

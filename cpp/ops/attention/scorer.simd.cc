@@ -51,22 +51,6 @@ Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reus
   return {scratch, round_up(width, kLanes)};
 }
 
-void add_key_rows(const float* tile, int64_t rows, Range keys, Rows from, float* sums, int64_t stride,
-                  Lookahead* lookahead) {
-  multiply({.a = tile + keys.begin,
-            .a_row_stride = kTile,
-            .a_depth_stride = 1,
-            .b = from.data + keys.begin * from.stride,
-            .b_stride = from.stride,
-            .c = sums,
-            .c_stride = stride,
-            .rows = rows,
-            .columns = stride,
-            .depth = keys.size(),
-            .accumulate = true,
-            .lookahead = lookahead});
-}
-
 Scorer::Scorer(const AttentionInputs& in, const Visibility& visibility)
     : in_(in),
       visibility_(visibility),

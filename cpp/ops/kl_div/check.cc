@@ -18,12 +18,12 @@ Dims common_shape(const Dims& a, const Dims& b) {
   return shape;
 }
 
-KLDivArgs read_pair(const Call& call, const char* first, const char* second) {
+KLDivArgs read_pair(const Call& call, Name first, Name second) {
   const Tensor& input = call.floats(first);
   const Tensor& target = call.floats_like(second, first);
   const Dims shape = common_shape(input.shape, target.shape);
   if (!broadcasts_to(input.shape, shape) || !broadcasts_to(target.shape, shape)) {
-    call.reject(second, "a shape that broadcasts with " + std::string(first) + "'s " + to_string(input.shape),
+    call.reject(second, "a shape that broadcasts with " + first.str() + "'s " + to_string(input.shape),
                 to_string(target.shape));
   }
   const int64_t reduction = call.integer("reduction");
@@ -47,9 +47,7 @@ KLDivArgs read_probabilities(const Call& call) {
 KLDivArgs read_logits(const Call& call) {
   KLDivArgs args = read_pair(call, "student", "teacher");
   // Each softmax is over its own last axis, which broadcasting must not stretch.
-  const auto classes = [&](const char* name) {
-    return call.input(name).rank() == 0 ? 1 : call.input(name).shape.back();
-  };
+  const auto classes = [&](Name name) { return call.input(name).rank() == 0 ? 1 : call.input(name).shape.back(); };
   if (classes("teacher") != classes("student")) {
     call.reject("teacher", "the student's " + to_string(classes("student")) + " classes on the last axis",
                 "shape " + to_string(call.input("teacher").shape));
@@ -67,12 +65,18 @@ void forward(Call& call, KLDivArgs args, const Kernel<KLDivArgs>* kernels) {
   call.launch(kernels, args);
 }
 
-void backward(Call& call, KLDivArgs args, const std::string& first, const std::string& second,
+// An input, and the output that is its gradient.
+struct Differentiated {
+  Name input;
+  Name gradient;
+};
+
+void backward(Call& call, KLDivArgs args, Differentiated first, Differentiated second,
               const Kernel<KLDivArgs>* kernels) {
   call.expect_shape("grad", loss_shape(args));
-  args.grad = call.floats_like("grad", first).broadcast_to(args.input.shape);
-  args.grad_input = call.output("grad_" + first, call.input(first).shape);
-  args.grad_target = call.output("grad_" + second, call.input(second).shape);
+  args.grad = call.floats_like("grad", first.input).broadcast_to(args.input.shape);
+  args.grad_input = call.output(first.gradient, call.input(first.input).shape);
+  args.grad_target = call.output(second.gradient, call.input(second.input).shape);
   call.launch(kernels, args);
 }
 
@@ -91,11 +95,16 @@ std::vector<Operator> kl_div_operators() {
   return {
       probabilities,
       gradient_of(probabilities, "KLDivGrad", {{"grad_input"}, {"grad_target"}},
-                  [](Call& call) { backward(call, read_probabilities(call), "input", "target", kl_div_grad_kernels); }),
+                  [](Call& call) {
+                    backward(call, read_probabilities(call), {"input", "grad_input"}, {"target", "grad_target"},
+                             kl_div_grad_kernels);
+                  }),
       logits,
-      gradient_of(
-          logits, "KLDivLogitsGrad", {{"grad_student"}, {"grad_teacher"}},
-          [](Call& call) { backward(call, read_logits(call), "student", "teacher", kl_div_logits_grad_kernels); }),
+      gradient_of(logits, "KLDivLogitsGrad", {{"grad_student"}, {"grad_teacher"}},
+                  [](Call& call) {
+                    backward(call, read_logits(call), {"student", "grad_student"}, {"teacher", "grad_teacher"},
+                             kl_div_logits_grad_kernels);
+                  }),
   };
 }
 

@@ -12,7 +12,7 @@ SoftmaxDropoutArgs read_inputs(const Call& call) {
   const Dims& shape = args.scores.shape;
   call.expect_type("mask", {DType::kBool, DType::kAbsent});
   call.expect_type("bias", {DType::kFloat32, args.scores.dtype, DType::kAbsent});
-  for (const auto& [name, tensor] : {std::pair{"mask", &args.mask}, {"bias", &args.bias}}) {
+  for (const auto& [name, tensor] : {std::pair{Name("mask"), &args.mask}, {Name("bias"), &args.bias}}) {
     *tensor = call.broadcast(name, shape, "that of the scores");
     if (call.input(name).is_neutral()) *tensor = {};
   }
