@@ -9,7 +9,7 @@ namespace ortops {
 // A call looks up some fifty names, so they are hashed at compile time (FNV-1a) and compared as numbers.
 class Name {
  public:
-  consteval Name(const char* literal) : text_(literal) {
+  consteval Name(const char* literal) : text_(literal) {  // NOLINT(misc-explicit-constructor): callers write literals
     for (; *literal != 0; ++literal) hash_ = (hash_ ^ static_cast<uint8_t>(*literal)) * 0x100000001B3;
   }
 

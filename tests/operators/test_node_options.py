@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import onnx_ir as ir
 import pytest
 import torch
 
@@ -15,7 +16,7 @@ from tests.operators.case import Draw, Trial, in_float64, learned
 from tests.operators.cases import BY_NAME, sampling
 from tests.support.accuracy import Expected, assert_same_bits
 from tests.support.front_ends import Bodies, Lowered, Recorder, Sessions
-from tests.support.nodes import run_node
+from tests.support.nodes import node_model, open_session, run_node, run_session
 
 
 @pytest.fixture(params=[Sessions, Bodies, Lowered])
@@ -122,3 +123,16 @@ def test_deformable_attention_takes_in_the_arithmetic_before_it(scale, origin, s
 
     expected = Expected.by_rule(formula(torch.float64), formula(torch.float32).to(dtype), formula(torch.float64, True))
     expected.check(run("DeformableAttention", feeds, softmax_weights=softmax_weights)[0])
+
+
+def test_a_run_may_replace_an_initializer_that_is_also_an_input():
+    torch.manual_seed(0)
+    feeds = dict(zip(("query", "key", "value"), torch.randn(3, 1, 2, 5, 8), strict=True))
+    stored, given = torch.randn(5), torch.randn(5, 5)
+    model = node_model("Attention", {**feeds, "bias": stored}, {})
+    bias = model.graph.inputs[-1]
+    bias.const_value = ir.tensor(stored.numpy(), name=bias.name)
+    model.graph.register_initializer(bias)
+    session = open_session(model)
+    for extra, used in (({}, stored), ({"bias": given}, given), ({}, stored)):
+        assert_same_bits(*run_session(session, feeds | extra), *run_node("Attention", {**feeds, "bias": used}))

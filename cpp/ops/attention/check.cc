@@ -77,7 +77,7 @@ Overlay read_overlay(const Call& call, Name name, const AttentionInputs& in) {
   const Tensor view = call.broadcast(name, shape, kScoreAxes);
   if (given.is_neutral()) return {};
   if (!in.packed.empty()) call.reject(name, "none with packed sequences", "shape " + to_string(given.shape));
-  const auto plane = view.strides.end() - 3;
+  const int64_t* plane = view.strides.end() - 3;
   return {
       .batches = {view.data, view.dtype, {shape.begin(), shape.end() - 3}, {view.strides.begin(), plane}},
       .head_stride = plane[0],
@@ -97,7 +97,7 @@ Dims read_boundaries(const Call& call, Name name, int64_t tokens) {
   Dims edges = tensor.integers();
   if (edges[0] != 0) call.reject(name, "lengths that start at 0", to_string(edges));
   if (edges.size() == 1) return {};
-  if (const auto drop = std::ranges::is_sorted_until(edges); drop != edges.end()) {
+  if (const int64_t* drop = std::ranges::is_sorted_until(edges); drop != edges.end()) {
     call.reject(name, "cumulative lengths that never decrease", to_string(*drop) + " after " + to_string(drop[-1]));
   }
   if (edges.back() != tokens) {

@@ -320,9 +320,12 @@ class Finisher {
     }
     for (int64_t r = 0; r < block.rows(); r += kLanes) {
       const Vec base = shift_for(hn::Max(load(state.references + r), load(sinks + r)));
-      const Vec share = exp_shifted(load(state.references + r) - base);
-      const Vec total =
-          hn::MulAdd(reduce_each<Plus>(state.sums + r * kLanes), share, exp_shifted(load(sinks + r) - base));
+      Vec share = splat(1);
+      Vec total = reduce_each<Plus>(state.sums + r * kLanes);
+      if (in_.sinks.present()) {
+        share = exp_shifted(load(state.references + r) - base);
+        total = hn::MulAdd(total, share, exp_shifted(load(sinks + r) - base));
+      }
       store(base, bases + r);
       store(total, totals + r);
       store(hn::IfThenZeroElse(total == zeros(), share * splat(in_.dropout.scale) / total), factors + r);
