@@ -27,7 +27,8 @@ def _jobs(section: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
         measure = contest.measure_with_avx2 if section == "avx2" else contest.measure
         for family in (attention, deformable_attention, row_operators):
             for case in family.SWEEP if section == "sweep" else family.CASES:
-                yield case.name, functools.partial(measure, case)
+                if section != "avx2" or "training" not in case.name:
+                    yield case.name, functools.partial(measure, case)
     elif section == "models":
         yield from ((name, functools.partial(whole_models.measure, name, CACHE)) for name in whole_models.TARGETS)
     elif section == "training":

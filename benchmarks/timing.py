@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 THREADS = 2
-ROUNDS = 7
+_FEWEST_ROUNDS, _ROUNDS, _MOST_ROUNDS = 3, 5, 21
 # Idle pools spin for a while, and would steal a core from the next runner.
 _PAUSE = 0.06
 _TURN = 0.05
-# A runner that is this many times slower than a rival cannot matter, so it gets no more turns.
-_OUT_OF_THE_RACE = 2.0
-_LONGEST = 4.0
+# A peer that never comes this near the fastest one gets no more turns.
+_WITHIN_REACH = 1.15
+# A contest ends after `_ROUNDS` if its ratio is this far from 1, or once it has taken this many seconds.
+_WIDE_GAP = 3
+_LONGEST = 75.0
 
 
 def one_turn(run: Callable[[], object]) -> float:
@@ -30,14 +32,23 @@ def one_turn(run: Callable[[], object]) -> float:
 
 
 def take_turns(turns: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    """The median of each runner's turns. The first runner is ours, and the others are its peers."""
+    """The seconds of each runner. The first is ours, and the others are its peers."""
     times: dict[str, list[float]] = {name: [] for name in turns}
     ours, *peers = turns
-    for done in range(ROUNDS):
-        for name, turn in turns.items():
-            if done >= 2 and name != ours:
-                is_beaten = min(times[name]) > _OUT_OF_THE_RACE * min(min(times[peer]) for peer in peers)
-                if is_beaten or (done >= 3 and sum(times[name]) > _LONGEST):
-                    continue
-            times[name].append(turn())
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS:
+            ratios = {peer: _ratios(times[peer], times[ours]) for peer in peers}
+            best = min(map(statistics.median, ratios.values()))
+            is_clear = max(best, 1 / best) > _WIDE_GAP
+            if done >= _ROUNDS and (is_clear or sum(map(sum, times.values())) > _LONGEST):
+                break
+            peers = [peer for peer in peers if min(ratios[peer]) <= _WITHIN_REACH * best]
+        for name in (ours, *peers):
+            times[name].append(turns[name]())
+    typical = statistics.median(times[ours])
+    return {name: typical * statistics.median(_ratios(seconds, times[ours])) for name, seconds in times.items()}
+
+
+def _ratios(theirs: Sequence[float], ours: Sequence[float]) -> list[float]:
+    """Round by round, since the machine's speed drifts."""
+    return [their / our for their, our in zip(theirs, ours, strict=False)]
