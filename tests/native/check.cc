@@ -17,10 +17,13 @@ constexpr double kFloat32Error = 0x1p-17;
 std::string call_in_progress;
 std::vector<const Operator*> checked_on_threads;
 
+const char* spelling(const char* name) { return name; }
+const char* spelling(Name name) { return name.c_str(); }
+
 template <class Entry>
 size_t index_of(const std::vector<Entry>& entries, const std::string& name) {
   for (size_t index = 0; index < entries.size(); ++index) {
-    if (entries[index].name.c_str() == name) return index;
+    if (spelling(entries[index].name) == name) return index;
   }
   throw std::logic_error("nothing is named " + name);
 }
