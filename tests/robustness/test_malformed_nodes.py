@@ -167,6 +167,8 @@ class Node:
         for name, tensor in self.feeds.items():
             tensor = torch.empty(tensor.shape, dtype=tensor.dtype) if isinstance(tensor, Hollow) else tensor
             arguments[name] = tensor.double().requires_grad_() if tensor.is_floating_point() else tensor
+        if arguments.get("cu_seqlens_q") is not None and len(arguments["cu_seqlens_q"]) == 1:
+            arguments["cu_seqlens_q"] = None  # to a node, a lone 0 means a dense batch
         exact = plain({"softmax_weights": 0, **arguments})
         exact = exact if isinstance(exact, tuple) else (exact,)
         for index in wanted:
