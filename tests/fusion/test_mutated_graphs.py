@@ -20,6 +20,7 @@ SEEDS = [pytest.param(range(30), id="few"), pytest.param(range(30, 500), id="man
 SIZES = {"B": 4, "S": 6, "T": 6, "batch": 2, "length": 5, "queries": 5}
 # Sums near 1e4 round in steps of 1e-3.
 TOLERANCE = 5e-3
+INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 PADDED = f"{QKV}, int64[B,T] real"
 WINDOW = f"""{PRODUCT} {POSITIONS} real4 = Unsqueeze(real, v12) is_real = Cast<to=9>(real4) d = Sub(i, j)
@@ -93,11 +94,13 @@ def _run_as_it_is(model):
         for node in model.graph.node:
             if node.op_type == "GridSample":
                 probe.graph.output.add(name=node.input[1])
+            elif node.op_type == "Cast" and any(a.name == "to" and a.i in INDEX_TYPES for a in node.attribute):
+                probe.graph.output.add(name=node.input[0])
         results = ortops.InferenceSession(probe.SerializeToString(), options).run(None, feeds)
     except Exception:
         return None
-    # ONNX does not say what `GridSample` gives at a location that is not a number.
-    return (feeds, results[:count]) if all(np.isfinite(grid).all() for grid in results[count:]) else None
+    # ONNX does not say what `GridSample` gives at a location that is not finite, or which integer that becomes.
+    return (feeds, results[:count]) if all(np.isfinite(probed).all() for probed in results[count:]) else None
 
 
 def _outcome(model):
