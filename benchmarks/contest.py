@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -152,7 +152,8 @@ def measure(case: Case) -> dict[str, Any]:
     if contest.without_dropout is not None:
         _checked_runners(contest.without_dropout())
     runners = _checked_runners(contest)
-    seconds = take_turns({name: functools.partial(one_turn, runner) for name, runner in runners.items()})
+    turns = {name: functools.partial(one_turn, runner) for name, runner in runners.items()}
+    seconds = take_turns(turns, brief=case.target is None)
     return {
         "name": case.name,
         "target": case.target,
@@ -168,6 +169,6 @@ def measure_with_avx2(case: Case) -> dict[str, Any]:
     try:
         with mock.patch.dict(os.environ, ORTOPS_ISA="avx2"):
             _native.choose_instruction_set()
-            return {**measure(case), "target": None}
+            return measure(replace(case, target=None))
     finally:
         _native.choose_instruction_set()

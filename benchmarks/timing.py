@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 THREADS = 2
-_FEWEST_ROUNDS, _ROUNDS, _MOST_ROUNDS = 3, 5, 21
+_FEWEST_ROUNDS, _ROUNDS = 3, 5
+_MOST_ROUNDS, _MOST_BRIEF_ROUNDS = 21, 11
 # Idle pools spin for a while, and would steal a core from the next runner.
 _PAUSE = 0.06
 _TURN = 0.05
@@ -31,11 +32,11 @@ def one_turn(run: Callable[[], object]) -> float:
     return statistics.median(times[1:])
 
 
-def take_turns(turns: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+def take_turns(turns: Mapping[str, Callable[[], float]], *, brief: bool = False) -> dict[str, float]:
     """The seconds of each runner. The first is ours, and the others are its peers."""
     times: dict[str, list[float]] = {name: [] for name in turns}
     ours, *peers = turns
-    for done in range(_MOST_ROUNDS):
+    for done in range(_MOST_BRIEF_ROUNDS if brief else _MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS:
             ratios = {peer: _ratios(times[peer], times[ours]) for peer in peers}
             best = min(map(statistics.median, ratios.values()))
