@@ -21,14 +21,15 @@ def _jobs(section: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
     # Imported here because each measuring process imports this module again, and must stay free of PyTorch.
     from benchmarks import attention, contest, deformable_attention, row_operators, scaling, training_step, whole_models
 
-    if section == "avx2" and "avx2" not in _native.instruction_sets():
-        return
-    if section in ("operators", "sweep", "avx2"):
-        measure = contest.measure_with_avx2 if section == "avx2" else contest.measure
-        for family in (attention, deformable_attention, row_operators):
-            for case in family.SWEEP if section == "sweep" else family.CASES:
-                if section != "avx2" or "training" not in case.name:
-                    yield case.name, functools.partial(measure, case)
+    families = (attention, deformable_attention, row_operators)
+    if section in ("operators", "sweep"):
+        for family in families:
+            for case in family.CASES if section == "operators" else family.SWEEP:
+                yield case.name, functools.partial(contest.measure, case)
+    elif section == "avx2":
+        if "avx2" in _native.instruction_sets():
+            cases = (case for family in families for case in family.CASES if "training" not in case.name)
+            yield from ((case.name, functools.partial(contest.measure_with_avx2, case)) for case in cases)
     elif section == "models":
         yield from ((name, functools.partial(whole_models.measure, name, CACHE)) for name in whole_models.TARGETS)
     elif section == "training":
