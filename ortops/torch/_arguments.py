@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ortops.torch import _eager
+
 
 def is_tracing() -> bool:
     return torch.compiler.is_compiling() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
@@ -97,8 +99,11 @@ def _holds_tensor(value: Any) -> bool:
 
 def draw_seed() -> Tensor:
     """63 bits from PyTorch's generator, in three parts because ONNX draws float32, which holds 24 bits at most."""
-    low, middle, high = torch.randint(0, 2**21, (3,), device="cpu").unbind()
-    return low + middle * 2**21 + high * 2**42
+    parts = torch.randint(0, 2**21, (3,), device="cpu")
+    is_ordinary = _eager.is_ordinary([parts])
+    low, middle, high = parts.tolist() if is_ordinary else parts.unbind()
+    seed = low + middle * 2**21 + high * 2**42
+    return torch.tensor(seed, device="cpu") if is_ordinary else seed
 
 
 def randomness(operator: str, p: float, seed: int | Tensor | None, offset: int) -> dict[str, Any]:

@@ -183,7 +183,7 @@ def _dense(heads: Sequence[Tensor], mask: Tensor | None, layout: str, options: A
         output = _run(heads, [BSHD] * 3, options)
     else:
         # As in PyTorch, results are laid out like their sources, so merging the heads afterwards copies nothing.
-        swapped = [not _arguments.is_exporting() and is_transposed(tensor) for tensor in heads]
+        swapped = [False] * 3 if _arguments.is_exporting() else [is_transposed(tensor) for tensor in heads]
         heads = [tensor.transpose(1, 2) if swap else tensor for tensor, swap in zip(heads, swapped, strict=True)]
         output = _run(heads, [BSHD if swap else BHSD for swap in swapped], options)
         output = output.transpose(1, 2) if swapped[0] else output
@@ -207,8 +207,9 @@ def broadcast_heads(heads: Sequence[Tensor], head_axis: int) -> list[Tensor]:
     """Stretch axes of one element, as views. A single key head for many query heads needs no stretching."""
     heads = list(heads)
     rank = heads[0].dim()
+    shapes = [_arguments.sizes_of(tensor) for tensor in heads]
     for axis in (*range(rank - 3), rank + head_axis):
-        sizes = [_arguments.sizes_of(tensor)[axis] for tensor in heads]
+        sizes = [shape[axis] for shape in shapes]
         is_batch = axis < rank - 3
         source = next((index for index in ((0, 1, 2) if is_batch else (1, 2)) if sizes[index] != 1), None)
         if source is None:

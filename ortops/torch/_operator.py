@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ortops._operators.signature import DOMAIN, Signature
-from ortops.torch import _native_call
+from ortops.torch import _eager, _native_call
 from ortops.torch._arguments import is_tracing
 
 Arguments = Mapping[str, Any]
@@ -39,6 +39,7 @@ class Operator:
         self._name, self._inputs = signature.name, signature.inputs
         self.outputs = outputs
         self._plain = plain
+        self._record: Callable[..., Any] | None = None  # runs it under autograd, without the dispatcher
         self._defaults = {**dict.fromkeys(signature.inputs), **signature.attributes}
         name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", signature.name).lower()
         parameters = [f"Tensor{'?' if index else ''} {field}" for index, field in enumerate(signature.inputs)]
@@ -59,9 +60,16 @@ class Operator:
         if self._plain is None or (first.is_cpu and first.dtype != torch.float64):
             if forward_ad._current_level >= 0:
                 self._refuse_tangents(arguments)
+            positional = tuple(arguments.values())
+            tensors = [tensor for tensor in positional[: len(self._inputs)] if tensor is not None]
+            if _eager.is_ordinary(tensors):
+                if not _eager.records_gradients(tensors):
+                    return self._run(*positional)
+                if self._record is not None:
+                    return self._record(*positional)
             if not is_tracing() and torch._C._are_functorch_transforms_active():
                 self._refuse_func_grad(arguments)
-            return self.op(*arguments.values())
+            return self.op(*positional)
         if not is_tracing():
             inputs, attributes = self._split(tuple(arguments.values()))
             # The plain forms move integers, which callers often keep on the CPU.
@@ -133,7 +141,15 @@ class Operator:
             gradients = {} if grad is None else rule(grad, arguments, tensors[len(saved) :], needed)
             return tuple(gradients.get(name) for name in self._defaults)
 
+        def forward(ctx: Any, *positional: Any) -> Any:
+            output = self._run(*positional)
+            setup_context(ctx, positional, output)
+            return output
+
         torch.library.register_autograd(self.op, backward, setup_context=setup_context, lib=_LIBRARY)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(self._name, (torch.autograd.Function,), methods)
+        self._record = function.apply
 
 
 class Gradient(Operator):

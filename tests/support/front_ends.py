@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ortops
 from ortops import _native
 from ortops._operators.bodies import attach_bodies
+from ortops.torch import _eager
 from ortops.torch._operator import OPERATORS
 from tests.support.nodes import node_model, open_session, run_session
 
@@ -42,10 +43,12 @@ def torch_threads(count):
 def plain_forms():
     """Send CPU tensors where those of a device without a kernel go."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(_eager, "is_ordinary", return_value=False))
         for operator in OPERATORS.values():
             if operator._plain is not None:
                 plain = mock.patch.object(operator, "op", lambda *values, o=operator: o._plain(o.named(values)))
                 stack.enter_context(plain)
+                stack.enter_context(mock.patch.object(operator, "_run", side_effect=AssertionError("a kernel ran")))
         yield
 
 

@@ -1,0 +1,37 @@
+"""Tells when a call may go around PyTorch's dispatcher, whose trips through Python cost more than a small kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_Key = torch._C.DispatchKey
+_ORDINARY_KEYS = (
+    torch._C.DispatchKeySet(_Key.CPU)
+    .add(_Key.BackendSelect)
+    .add(_Key.ADInplaceOrView)
+    .add(_Key.AutogradCPU)
+    .add(_Key.AutocastCPU)
+    .raw_repr()
+)
+
+
+def is_ordinary(tensors: Sequence[Tensor]) -> bool:
+    """Whether these are plain CPU tensors, and no tracer, mode, transform or profiler wants to see the call."""
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
+        return False
+    # Each of the others shows as a dispatch key, of a tensor or of the thread.
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        keys |= torch._C._dispatch_keys(tensor).raw_repr()
+    return not keys & ~_ORDINARY_KEYS and not torch._C._autograd._profiler_enabled()
+
+
+def records_gradients(tensors: Sequence[Tensor]) -> bool:
+    return (
+        torch.is_grad_enabled()
+        and any(tensor.requires_grad for tensor in tensors)
+        and not torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
+    )

@@ -1,0 +1,82 @@
+"""An ordinary call goes around the dispatcher. It gives the same results, and whatever watches calls still sees it."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
+
+import ortops.torch
+from ortops.torch._operator import OPERATORS
+from tests.operators.cases import TYPICAL
+from tests.support.accuracy import assert_same_bits
+from tests.support.front_ends import Recorder
+
+each_function = pytest.mark.parametrize("case", TYPICAL, ids=str)
+
+
+@contextlib.contextmanager
+def no_dispatcher():
+    with contextlib.ExitStack() as stack:
+        for operator in OPERATORS.values():
+            stack.enter_context(mock.patch.object(operator, "op", side_effect=AssertionError("it was dispatched")))
+        yield
+
+
+@each_function
+def test_both_routes_give_the_same_bits(case, dtype):
+    trial = case.trial(dtype)
+    with Recorder() as recorder:
+        dispatched = trial.run()
+    assert recorder.calls
+    with no_dispatcher():
+        assert_same_bits(trial.run(), dispatched)
+
+
+def test_both_routes_draw_the_same_seed():
+    masks = []
+    for route in (Recorder, no_dispatcher):
+        torch.manual_seed(5)
+        with route():
+            masks.append(ortops.torch.dropout(torch.ones(500)))
+    assert_same_bits(*masks)
+
+
+def test_the_profiler_names_both_passes():
+    scores = torch.randn(3, 5, requires_grad=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        ortops.torch.softmax_dropout(scores).sum().backward()
+    assert {"ortops::softmax_dropout", "ortops::softmax_dropout_grad"} <= {event.name for event in profile.events()}
+
+
+def test_a_function_mode_sees_the_operator():
+    seen = []
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Watcher():
+        ortops.torch.softmax_dropout(torch.randn(3, 5))
+    assert OPERATORS["SoftmaxDropout"].op in seen
+
+
+def test_a_subclass_with_its_own_dispatch_gets_the_call():
+    first, second = torch.randn(3, 5), torch.randn(3, 5)
+    both = ortops.torch.softmax_dropout(TwoTensor(first, second))
+    torch.testing.assert_close((both.a, both.b), (first.softmax(-1), second.softmax(-1)))
+
+
+def test_a_lazily_negated_tensor_is_read_as_negated():
+    scores = torch.randn(3, 5, dtype=torch.complex64).conj().imag
+    assert scores.is_neg()
+    torch.testing.assert_close(ortops.torch.softmax_dropout(scores), scores.softmax(-1))
+
+
+def test_inference_mode_records_nothing_even_with_gradients_enabled():
+    scores = torch.randn(3, 5, requires_grad=True)
+    with torch.inference_mode(), torch.enable_grad():
+        assert not ortops.torch.softmax_dropout(scores).requires_grad
