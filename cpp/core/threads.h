@@ -27,6 +27,12 @@ class Tasks {
     task = next_++;
     return true;
   }
+  // The task that `take` gives next. No other thread can have it from now on, so ask late.
+  bool peek(int64_t& task) {
+    if (!any_left()) return false;
+    task = next_;
+    return true;
+  }
   bool any_left() { return next_ < end_ || claim(); }
 
  private:

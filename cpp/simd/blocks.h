@@ -18,6 +18,10 @@ void read_transposed(Matrix from, int64_t rows, int64_t columns, float* to, int6
 // to(r, c) = factor * from[r * from_stride + c].
 void write_block(const float* from, int64_t from_stride, int64_t rows, int64_t columns, Matrix to, float factor = 1);
 
+// The same, with a factor for each row.
+void write_block(const float* from, int64_t from_stride, int64_t rows, int64_t columns, Matrix to,
+                 const float* factors);
+
 // One element as float32.
 float read_one(const Tensor& tensor, int64_t offset);
 

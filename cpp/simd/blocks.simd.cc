@@ -49,18 +49,47 @@ void read_rows(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to
   }
 }
 
-// log2(kLanes) perfect shuffles.
-HWY_INLINE void transpose(Vec (&square)[kLanes]) {
-  HWY_UNROLL(4)
-  for (int64_t step = 1; step < kLanes; step *= 2) {
-    Vec next[kLanes];
-    HWY_UNROLL(8)
-    for (int64_t i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = hn::InterleaveWholeLower(kF, square[i], square[i + kLanes / 2]);
-      next[2 * i + 1] = hn::InterleaveWholeUpper(kF, square[i], square[i + kLanes / 2]);
-    }
-    HWY_UNROLL(16)
-    for (int64_t i = 0; i < kLanes; ++i) square[i] = next[i];
+// Replaces each pair of rows that are `kApart` apart with `low` and `high` of them.
+template <int64_t kApart, class Low, class High>
+HWY_INLINE void exchange(Vec (&square)[kLanes], const Low& low, const High& high) {
+  HWY_UNROLL(16)
+  for (int64_t i = 0; i < kLanes; ++i) {
+    if ((i & kApart) != 0) continue;
+    const Vec first = square[i];
+    square[i] = low(first, square[i + kApart]);
+    square[i + kApart] = high(first, square[i + kApart]);
+  }
+}
+
+// Squares of 4 x 4 first, then those as wholes: a shuffle that stays within 128 bits is the cheaper kind.
+template <class Tag>
+HWY_INLINE void transpose(Tag tag, Vec (&square)[kLanes]) {
+  const auto lower = [](Vec a, Vec b) ORTOPS_INLINE { return hn::InterleaveLower(kF, a, b); };
+  const auto upper = [](Vec a, Vec b) ORTOPS_INLINE { return hn::InterleaveUpper(kF, a, b); };
+  exchange<2>(square, lower, upper);
+  exchange<1>(square, lower, upper);
+  if constexpr (hn::MaxLanes(Tag()) == 16) {
+    exchange<4>(
+        square, [&](Vec a, Vec b) ORTOPS_INLINE { return hn::InterleaveEvenBlocks(tag, a, b); },
+        [&](Vec a, Vec b) ORTOPS_INLINE { return hn::InterleaveOddBlocks(tag, a, b); });
+  }
+  if constexpr (hn::MaxLanes(Tag()) >= 8) {
+    exchange<kLanes / 2>(
+        square, [&](Vec a, Vec b) ORTOPS_INLINE { return hn::ConcatLowerLower(tag, b, a); },
+        [&](Vec a, Vec b) ORTOPS_INLINE { return hn::ConcatUpperUpper(tag, b, a); });
+  }
+}
+
+// `fetch(i)` is row i of a square. Those from `height` on are zeros.
+template <class Fetch>
+HWY_INLINE void transpose_square(const Fetch& fetch, int64_t height, int64_t width, float* to, int64_t to_stride) {
+  Vec square[kLanes];
+  HWY_UNROLL(16)
+  for (int64_t i = 0; i < kLanes; ++i) square[i] = i < height ? fetch(i) : zeros();
+  transpose(kF, square);
+  HWY_UNROLL(16)
+  for (int64_t i = 0; i < kLanes; ++i) {
+    if (i < width) store(square[i], to + i * to_stride);
   }
 }
 
@@ -68,38 +97,26 @@ template <class T>
 void transpose_rows(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   for (int64_t r = 0; r < rows; r += kLanes) {
     for (int64_t c = 0; c < columns; c += kLanes) {
-      const T* corner = from.at(r, c).as<T>();
+      const Matrix corner = from.at(r, c);
       float* target = to + c * to_stride + r;
-      if (r + kLanes <= rows && c + kLanes <= columns && from.column_stride == 1) {
-        Vec square[kLanes];
-        HWY_UNROLL(16)
-        for (int64_t i = 0; i < kLanes; ++i) square[i] = Whole::load(corner + i * from.row_stride);
-        transpose(square);
-        HWY_UNROLL(16)
-        for (int64_t i = 0; i < kLanes; ++i) store(square[i], target + i * to_stride);
+      if (from.column_stride == 1 && c + kLanes <= columns) {
+        transpose_square([&](int64_t i) ORTOPS_INLINE { return Whole::load(corner.as<T>() + i * from.row_stride); },
+                         rows - r, kLanes, target, to_stride);
         continue;
       }
-      const int64_t width = std::min(kLanes, columns - c);
-      const Part lanes{static_cast<size_t>(width)};
-      Vec square[kLanes];
-      for (int64_t i = 0; i < kLanes; ++i) {
-        if (r + i >= rows) {
-          square[i] = zeros();
-        } else {
-          const T* row = corner + i * from.row_stride;
-          square[i] = from.column_stride == 1 ? lanes.load(row) : gather(row, from.column_stride, width);
-        }
-      }
-      transpose(square);
-      for (int64_t i = 0; i < width; ++i) store(square[i], target + i * to_stride);
+      HWY_ALIGN float copy[kLanes * kLanes];
+      read_rows<T, true>(corner, std::min(kLanes, rows - r), std::min(kLanes, columns - c), copy, kLanes, 1);
+      transpose_square([&](int64_t i) ORTOPS_INLINE { return load(copy + i * kLanes); }, rows - r, columns - c, target,
+                       to_stride);
     }
   }
 }
 
 template <class T>
-void write_rows(const float* from, int64_t from_stride, int64_t rows, int64_t columns, Matrix to, float factor) {
-  const Vec scale = splat(factor);
+void write_rows(const float* from, int64_t from_stride, int64_t rows, int64_t columns, Matrix to, const float* factors,
+                int64_t factor_stride) {
   for (int64_t r = 0; r < rows; ++r) {
+    const Vec scale = splat(factors[r * factor_stride]);
     const float* source = from + r * from_stride;
     T* row = to.as<T>() + r * to.row_stride;
     if (to.column_stride == 1) {
@@ -138,7 +155,12 @@ void read_transposed(Matrix from, int64_t rows, int64_t columns, float* to, int6
 }
 
 void write_block(const float* from, int64_t from_stride, int64_t rows, int64_t columns, Matrix to, float factor) {
-  with_float_type(to.dtype, [&]<class T>(T) { write_rows<T>(from, from_stride, rows, columns, to, factor); });
+  with_float_type(to.dtype, [&]<class T>(T) { write_rows<T>(from, from_stride, rows, columns, to, &factor, 0); });
+}
+
+void write_block(const float* from, int64_t from_stride, int64_t rows, int64_t columns, Matrix to,
+                 const float* factors) {
+  with_float_type(to.dtype, [&]<class T>(T) { write_rows<T>(from, from_stride, rows, columns, to, factors, 1); });
 }
 
 float read_one(const Tensor& tensor, int64_t offset) {

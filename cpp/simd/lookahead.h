@@ -31,7 +31,12 @@ class Lookahead {
     for (int64_t i = 0; i < count_; ++i) {
       Region& region = regions_[i];
       const int64_t rows = std::min(region.rows_left, region.rows_per_step);
-      for (int64_t row = 0; row < rows; ++row) prefetch(region.next + row * region.stride, region.bytes);
+      if (rows == 0) continue;
+      if (region.stride == region.bytes) {
+        prefetch(region.next, rows * region.bytes);
+      } else {
+        for (int64_t row = 0; row < rows; ++row) prefetch(region.next + row * region.stride, region.bytes);
+      }
       region.next += rows * region.stride;
       region.rows_left -= rows;
     }
@@ -45,7 +50,7 @@ class Lookahead {
     int64_t rows_left;
     int64_t rows_per_step;
   };
-  static constexpr int64_t kMostRegions = 4;
+  static constexpr int64_t kMostRegions = 8;
 
   Region regions_[kMostRegions] = {};
   int64_t count_ = 0;

@@ -124,10 +124,7 @@ HWY_NOINLINE void multiply_dots(const Product& p) {
       HWY_UNROLL(16)
       for (int i = 0; i < kAtOnce * kRows; ++i) store(sums[i], dots[i / kAtOnce] + (column + i % kAtOnce) * kLanes);
     }
-    for (; column < kLanes; ++column) {
-      for (auto& row : dots) store(zeros(), row + column * kLanes);
-    }
-    for (int r = 0; r < kRows; ++r) store(reduce_each<Plus>(dots[r]), p.c + r * p.c_stride + first);
+    for (int r = 0; r < kRows; ++r) store(reduce_each<Plus>(dots[r], column), p.c + r * p.c_stride + first);
   }
 }
 

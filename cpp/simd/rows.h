@@ -10,23 +10,28 @@ ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
 struct Plus {
+  static constexpr float kNeutral = 0;
   HWY_INLINE Vec operator()(Vec a, Vec b) const { return a + b; }
   static HWY_INLINE Vec of_lanes(Vec lanes) { return hn::SumOfLanes(kF, lanes); }
 };
 
 struct Larger {
+  static constexpr float kNeutral = -kInfinity;
   HWY_INLINE Vec operator()(Vec a, Vec b) const { return hn::Max(a, b); }
   static HWY_INLINE Vec of_lanes(Vec lanes) { return hn::MaxOfLanes(kF, lanes); }
 };
 
-// Lane i of the result combines the lanes of the i-th of kLanes vectors, at three instructions a vector.
-template <class Combine, int64_t kCount = kLanes>
-HWY_INLINE Vec reduce_each(const float* vectors) {
-  if constexpr (kCount == 1) {
+// Lane i of the result combines the lanes of the i-th vector, at three instructions a vector. Lanes from `count` on,
+// which is at least 1, are neutral.
+template <class Combine, int64_t kMost = kLanes>
+HWY_INLINE Vec reduce_each(const float* vectors, int64_t count = kMost) {
+  if constexpr (kMost == 1) {
     return load(vectors);
   } else {
-    const Vec low = reduce_each<Combine, kCount / 2>(vectors);
-    const Vec high = reduce_each<Combine, kCount / 2>(vectors + kCount / 2 * kLanes);
+    constexpr int64_t kHalf = kMost / 2;
+    const Vec low = reduce_each<Combine, kHalf>(vectors, count);
+    const Vec high =
+        count > kHalf ? reduce_each<Combine, kHalf>(vectors + kHalf * kLanes, count - kHalf) : splat(Combine::kNeutral);
     return Combine()(hn::ConcatEven(kF, high, low), hn::ConcatOdd(kF, high, low));
   }
 }

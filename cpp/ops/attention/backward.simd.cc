@@ -42,6 +42,10 @@ struct Plan {
     block_floats = kTile * padded(in.query);
   }
 
+  [[nodiscard]] Unit unit(const AttentionInputs& in, int64_t task) const {
+    return {in, task / bands / in.key_heads(), task / bands % in.key_heads()};
+  }
+
   int64_t units;
   int64_t most_blocks = 1;
   int64_t most_tiles = 0;
@@ -53,14 +57,17 @@ struct Plan {
 
 class BandWorker {
  public:
-  BandWorker(const AttentionGradArgs& args, const Visibility& visibility, const Plan& plan)
+  BandWorker(const AttentionGradArgs& args, const Visibility& visibility, const Plan& plan, Tasks& tasks)
       : args_(args),
         in_(args.in),
         visibility_(visibility),
         plan_(plan),
+        tasks_(tasks),
+        looks_ahead_(!fits_cache(in_)),
         gradient_(in_, visibility),
         keys_(kTile, padded(in_.key)),
         outputs_(kTile, padded(in_.value)) {
+    std::fill_n(scales_, kTile, in_.scale);
     chunk_.reserve(plan.chunk_blocks);
     for (int64_t slot = 0; slot < plan.chunk_blocks; ++slot) chunk_.emplace_back(in_);
   }
@@ -69,16 +76,20 @@ class BandWorker {
   void run(const Unit& unit, int64_t key_band, int64_t round, float* tile_sums, float* block_sums) {
     const int64_t bands = plan_.bands;
     for (int64_t tile = key_band; tile < unit.tiles() && round == 0; tile += bands) {
-      std::fill_n(tile_sums + tile * plan_.tile_floats, plan_.tile_floats, 0.0F);
+      float* sums = tile_sums + tile * plan_.tile_floats;
+      std::fill_n(sums, unit.keys_in(tile) * padded(in_.key), 0.0F);
+      std::fill_n(sums + kTile * padded(in_.key), unit.keys_in(tile) * padded(in_.value), 0.0F);
     }
     const int64_t step = plan_.chunk_blocks;
     for (int64_t first = (key_band + round) % bands * step; first < unit.blocks(); first += bands * step) {
       const Range blocks{first, std::min(first + step, unit.blocks())};
       float* sums = block_sums + (bands > 1 ? first * plan_.block_floats : 0);
-      if (round == 0) std::fill_n(sums, blocks.size() * plan_.block_floats, 0.0F);
+      for (int64_t slot = 0; slot < blocks.size() && round == 0; ++slot) {
+        std::fill_n(sums + slot * plan_.block_floats, unit.most_rows() * padded(in_.query), 0.0F);
+      }
       add_chunk(unit, blocks, key_band, tile_sums, sums);
       for (int64_t slot = 0; slot < blocks.size() && round == bands - 1; ++slot) {
-        write_query_rows(unit, unit.block(first + slot), sums + slot * plan_.block_floats, args_.grad_query, in_.scale);
+        write_query_rows(unit, unit.block(first + slot), sums + slot * plan_.block_floats, args_.grad_query, scales_);
       }
     }
     for (int64_t tile = key_band; tile < unit.tiles() && round == bands - 1; tile += bands) {
@@ -94,7 +105,7 @@ class BandWorker {
   }
 
   void add_chunk(const Unit& unit, Range blocks, int64_t key_band, float* tile_sums, float* block_sums) {
-    const Range tiles = visibility_.tiles(unit, unit.block(blocks.begin), unit.block(blocks.end - 1));
+    const Range tiles = visibility_.tiles(unit, blocks);
     const int64_t first = key_band + round_up(std::max<int64_t>(tiles.begin - key_band, 0), plan_.bands);
     for (int64_t slot = 0; slot < blocks.size() && first < tiles.end; ++slot) {
       chunk_[slot].read(args_, unit, unit.block(blocks.begin + slot), outputs_.get());
@@ -109,7 +120,13 @@ class BandWorker {
           gradient_.load_tile(unit, tile);
           keys = read_key_rows(unit, tile, in_.key, true, keys_.get());
         }
-        if (slot + 1 == blocks.size() && tile + plan_.bands < tiles.end) look_ahead(unit, tile + plan_.bands);
+        if (looks_ahead_ && slot + 1 == blocks.size()) {
+          if (tile + plan_.bands < tiles.end) {
+            look_at_tile(unit, tile + plan_.bands, view);
+          } else if (plan_.bands == 1 && blocks.end == unit.blocks()) {
+            look_at_next_unit(unit, chunk_[slot].block, view);
+          }
+        }
         if (!gradient_.compute(unit, chunk_[slot], view)) continue;
         add_tile(chunk_[slot], view, keys, tile_sums + tile * plan_.tile_floats,
                  block_sums + slot * plan_.block_floats);
@@ -117,11 +134,36 @@ class BandWorker {
     }
   }
 
-  void look_ahead(const Unit& unit, int64_t tile) {
-    Lookahead& lookahead = gradient_.lookahead();
-    lookahead.restart(2 * lookahead_steps(unit.most_rows(), kTile, in_.width()));
+  // Starts the lookahead anew, to be done within the five products of the `present` view.
+  Lookahead& restart_lookahead(const Unit& unit, const TileView& present) {
+    gradient_.lookahead().restart(
+        2 * lookahead_steps(unit.most_rows(), present.span.size(), in_.width()) +
+        3 * lookahead_steps(std::min(unit.most_rows(), present.keys.size()), padded(in_.key), kTile));
+    return gradient_.lookahead();
+  }
+
+  void look_at_tile(const Unit& unit, int64_t tile, const TileView& present) {
+    Lookahead& lookahead = restart_lookahead(unit, present);
     for (const Tensor* tensor : {&in_.key, &in_.value})
       lookahead.add(unit.key_rows(*tensor, tile), unit.keys_in(tile), tensor->shape[3]);
+  }
+
+  // Short sequences spend as long waiting for their first rows as multiplying. Also asks for this unit's outputs.
+  void look_at_next_unit(const Unit& unit, const Block& block, const TileView& present) {
+    Lookahead& lookahead = restart_lookahead(unit, present);
+    for (const Tensor* tensor : {&args_.grad_key, &args_.grad_value}) {
+      if (tensor->present()) lookahead.add(unit.key_rows(*tensor, 0), unit.keys_in(0), tensor->shape[3]);
+    }
+    if (args_.grad_query.present())
+      lookahead.add(unit.query_rows(args_.grad_query, block, 0), block.queries, in_.width());
+    int64_t task = 0;
+    if (!tasks_.peek(task)) return;
+    const Unit next = plan_.unit(in_, task);
+    if (next.blocks() == 0) return;
+    for (const Tensor* tensor : {&in_.query, &args_.grad, &args_.output})
+      lookahead.add(next.query_rows(*tensor, next.block(0), 0), next.block(0).queries, tensor->shape[3]);
+    for (const Tensor* tensor : {&in_.key, &in_.value})
+      lookahead.add(next.key_rows(*tensor, 0), next.keys_in(0), tensor->shape[3]);
   }
 
   void add_tile(const BlockRows& rows, const TileView& view, Rows keys, float* tile_sums, float* query_sums) {
@@ -137,21 +179,28 @@ class BandWorker {
                 .rows = view.keys.size(),
                 .columns = stride,
                 .depth = rows.block.rows(),
-                .accumulate = true});
+                .accumulate = true,
+                .lookahead = &gradient_.lookahead()});
     };
     const int64_t stride = padded(in_.key);
     if (args_.grad_value.present())
       add_to_keys(gradient_.weights(), rows.grads.get(), tile_sums + kTile * stride, padded(in_.value));
     gradient_.undo_softcap(rows.block.rows(), view.span);
     if (args_.grad_key.present()) add_to_keys(gradient_.gradient(), rows.queries.get(), tile_sums, stride);
-    if (args_.grad_query.present())
-      multiply(weighted_key_rows(gradient_.gradient(), rows.block.rows(), view.keys, keys, query_sums, stride));
+    if (!args_.grad_query.present()) return;
+    Product to_queries =
+        weighted_key_rows(gradient_.gradient(), rows.block.rows(), view.keys, keys, query_sums, stride);
+    to_queries.lookahead = &gradient_.lookahead();
+    multiply(to_queries);
   }
 
   const AttentionGradArgs& args_;
   const AttentionInputs& in_;
   const Visibility& visibility_;
   const Plan& plan_;
+  Tasks& tasks_;
+  bool looks_ahead_;
+  float scales_[kTile] = {};
   ScoreGradient gradient_;
   Buffer<float> keys_;
   Buffer<float> outputs_;
@@ -167,13 +216,11 @@ void head_gradients(const AttentionGradArgs& args, const Visibility& visibility,
   const Buffer<float> shared(banded ? plan.units : 0, tile_floats + block_floats);
   for (int64_t round = 0; round < plan.bands; ++round) {
     threads.run(plan.units * plan.bands, 5 * product_cycles(in) / static_cast<double>(plan.bands), [&](Tasks& tasks) {
-      BandWorker worker(args, visibility, plan);
+      BandWorker worker(args, visibility, plan, tasks);
       const Buffer<float> own(banded ? 0 : tile_floats + block_floats);
       for (int64_t task = 0; tasks.take(task);) {
-        const int64_t index = task / plan.bands;
-        float* sums = banded ? &shared[index * (tile_floats + block_floats)] : own.get();
-        worker.run(Unit(in, index / in.key_heads(), index % in.key_heads()), task % plan.bands, round, sums,
-                   sums + tile_floats);
+        float* sums = banded ? &shared[task / plan.bands * (tile_floats + block_floats)] : own.get();
+        worker.run(plan.unit(in, task), task % plan.bands, round, sums, sums + tile_floats);
       }
     });
   }
@@ -221,7 +268,7 @@ void bias_gradient(const AttentionGradArgs& args, const Visibility& visibility, 
       const Unit unit(in, sequence, head / (in.heads() / in.key_heads()));
       const Block block{head, 1, first_query, std::min(kTile, unit.sequence.queries - first_query)};
       if (block.queries <= 0) return;
-      const Range tiles = visibility.tiles(unit, block, block);
+      const Range tiles = visibility.tiles(unit, block);
       bool loaded = false;
       for (int64_t tile = std::max(tiles.begin, runs.begin * kTilesPerTask);
            tile < std::min(tiles.end, runs.end * kTilesPerTask); ++tile) {

@@ -29,18 +29,18 @@ void BlockRows::read(const AttentionGradArgs& args, const Unit& unit, const Bloc
   }
   const int64_t stride = round_up(args.in.value_width(), kLanes);
   for (int64_t first = 0; first < block.rows(); first += kLanes) {
-    HWY_ALIGN float dots[kLanes * kLanes] = {};
+    HWY_ALIGN float dots[kLanes * kLanes];
     for (int64_t r = first; r < std::min(first + kLanes, block.rows()); ++r) {
       Vec dot = zeros();
       if (inverse_sums[r] == 0) {
         std::fill_n(&grads[r * stride], stride, 0.0F);
-        continue;
+      } else {
+        for (int64_t i = r * stride; i < (r + 1) * stride; i += kLanes)
+          dot = hn::MulAdd(load(&grads[i]), load(outputs + i), dot);
       }
-      for (int64_t i = r * stride; i < (r + 1) * stride; i += kLanes)
-        dot = hn::MulAdd(load(&grads[i]), load(outputs + i), dot);
       store(dot, dots + (r - first) * kLanes);
     }
-    store(reduce_each<Plus>(dots), deltas + first);
+    store(reduce_each<Plus>(dots, block.rows() - first), deltas + first);
   }
 }
 

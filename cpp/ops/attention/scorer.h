@@ -16,10 +16,10 @@ struct Rows {
 
 // A block's rows of a tensor shaped like the queries, to and from scratch with padded rows.
 void read_query_rows(const Unit& unit, const Block& block, const Tensor& from, float* to, float factor = 1);
-void write_query_rows(const Unit& unit, const Block& block, const float* from, const Tensor& to, float factor = 1);
+void write_query_rows(const Unit& unit, const Block& block, const float* from, const Tensor& to, const float* factors);
 
-// A tile's rows of the keys or values. They are used in place if they can be and, when `reused`, are also aligned and
-// adjacent: rows far apart fall into the same few cache sets.
+// A tile's rows of the keys or values. They are used in place if they can be and, when `reused`, are also adjacent:
+// rows far apart fall into the same few cache sets.
 Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reused, float* scratch);
 
 // sums[row] += Σ tile[row, key] * from[key], over `keys`. `sums` has rows of `stride` floats.

@@ -32,12 +32,12 @@ void read_query_rows(const Unit& unit, const Block& block, const Tensor& from, f
   }
 }
 
-void write_query_rows(const Unit& unit, const Block& block, const float* from, const Tensor& to, float factor) {
+void write_query_rows(const Unit& unit, const Block& block, const float* from, const Tensor& to, const float* factors) {
   if (!to.present()) return;
   const int64_t stride = round_up(to.shape[3], kLanes);
   for (int64_t head = 0; head < block.heads; ++head) {
     write_block(from + head * block.queries * stride, stride, block.queries, to.shape[3],
-                unit.query_rows(to, block, head), factor);
+                unit.query_rows(to, block, head), factors + head * block.queries);
   }
 }
 
@@ -45,8 +45,7 @@ Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reus
   const Matrix rows = unit.key_rows(from, tile);
   const int64_t width = from.shape[3];
   const bool usable = rows.dtype == DType::kFloat32 && rows.column_stride == 1 && width % kLanes == 0;
-  const bool tidy = rows.row_stride == width && reinterpret_cast<uintptr_t>(rows.data) % sizeof(Vec) == 0;
-  if (usable && (tidy || !reused)) return {rows.as<float>(), rows.row_stride};
+  if (usable && (rows.row_stride == width || !reused)) return {rows.as<float>(), rows.row_stride};
   read_padded(rows, unit.keys_in(tile), width, scratch);
   return {scratch, round_up(width, kLanes)};
 }

@@ -71,6 +71,12 @@ struct Range {
 
   [[nodiscard]] bool empty() const { return begin >= end; }
   [[nodiscard]] int64_t size() const { return end - begin; }
+  [[nodiscard]] Range within(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+  // The least range that holds both.
+  [[nodiscard]] Range around(Range other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {std::min(begin, other.begin), std::max(end, other.end)};
+  }
 };
 
 // What a mask or a bias holds in one tile. The words have a bit per key.
@@ -100,9 +106,17 @@ class OverlaySummary {
   OverlaySummary(const Overlay& overlay, const AttentionInputs& in, Threads& threads);
 
   [[nodiscard]] TileFacts facts(int64_t batch, const Block& block, int64_t tile) const;
+  // Those of `tiles` from the first to the last in which the block sees anything.
+  [[nodiscard]] Range trim(int64_t batch, const Block& block, Range tiles) const;
   [[nodiscard]] bool has_faint_tiles() const { return has_faint_tiles_; }
 
  private:
+  // A strip is one tile of queries, of the block's head with this index, against all keys.
+  [[nodiscard]] int64_t strip(int64_t batch, const Block& block, int64_t head) const {
+    const int64_t plane = (batches_ == 1 ? 0 : batch) * heads_ + (heads_ == 1 ? 0 : block.first_head + head);
+    return plane * query_tiles_ + (query_tiles_ == 1 ? 0 : block.first_query / kTile);
+  }
+
   // One along each axis that the overlay broadcasts.
   int64_t batches_ = 0;
   int64_t heads_ = 0;
@@ -111,6 +125,7 @@ class OverlaySummary {
   bool has_faint_tiles_ = false;
   Buffer<TileFacts> facts_;
   Buffer<uint64_t> words_;
+  Buffer<Range> seen_tiles_;  // of each strip
 };
 
 class Visibility {
@@ -118,8 +133,9 @@ class Visibility {
   Visibility(const AttentionInputs& in, Threads& threads)
       : in_(in), mask_(in.mask, in, threads), bias_(in.bias, in, threads) {}
 
-  // The tiles in which the causal and window rules show anything to the blocks from `first` to `last`.
-  [[nodiscard]] Range tiles(const Unit& unit, const Block& first, const Block& last) const;
+  // Outside these tiles a block, or a range of the unit's blocks, sees nothing.
+  [[nodiscard]] Range tiles(const Unit& unit, const Block& block) const;
+  [[nodiscard]] Range tiles(const Unit& unit, Range blocks) const;
   [[nodiscard]] TileView view(const Unit& unit, const Block& block, int64_t tile) const;
   // A word of visible keys for each row.
   void visible_words(const Unit& unit, const Block& block, const TileView& view, uint64_t* words) const;
@@ -137,6 +153,12 @@ class Visibility {
 
 // The cycles that one matrix product over all scores would take, roughly.
 double product_cycles(const AttentionInputs& in);
+
+// Whether the inputs are so small that prefetching them costs more than it can save.
+inline bool fits_cache(const AttentionInputs& in) {
+  constexpr int64_t kMostElements = int64_t{128} << 10;
+  return in.query.size() <= kMostElements - in.key.size();
+}
 
 }  // namespace ortops::ORTOPS_ISA
 ORTOPS_END_KERNELS

@@ -110,6 +110,7 @@ OverlaySummary::OverlaySummary(const Overlay& overlay, const AttentionInputs& in
       static_cast<double>(batches_ * heads_ * rows) * static_cast<double>(key_tiles_) * (is_mask ? 8 : 32);
   const int64_t words_per_strip = is_mask && rows > 1 ? std::min(kKeptTiles, key_tiles_) * kTile : 0;
   words_ = Buffer<uint64_t>(strips, words_per_strip);
+  seen_tiles_ = Buffer<Range>(strips);
   std::atomic<bool> faint = false;
   threads.for_each(strips, cycles, [&](int64_t strip) {
     const int64_t plane = strip / query_tiles_;
@@ -118,11 +119,15 @@ OverlaySummary::OverlaySummary(const Overlay& overlay, const AttentionInputs& in
     const Matrix strip_rows = overlay.plane(plane / heads_, plane % heads_).at(first_row);
     if (is_mask) {
       summarise_mask(strip_rows, std::min(kTile, rows - first_row), columns, facts, &words_[strip * words_per_strip]);
-      return;
+    } else {
+      summarise_bias(strip_rows, std::min(kTile, rows - first_row), columns, facts);
+      const auto is_faint = [](const TileFacts& tile) { return tile.any != 0 && tile.peak < kFaintBias; };
+      if (std::any_of(facts, facts + key_tiles_, is_faint)) faint = true;
     }
-    summarise_bias(strip_rows, std::min(kTile, rows - first_row), columns, facts);
-    const auto is_faint = [](const TileFacts& tile) { return tile.any != 0 && tile.peak < kFaintBias; };
-    if (std::any_of(facts, facts + key_tiles_, is_faint)) faint = true;
+    Range seen{0, key_tiles_};
+    while (!seen.empty() && facts[seen.begin].any == 0) ++seen.begin;
+    while (!seen.empty() && facts[seen.end - 1].any == 0) --seen.end;
+    seen_tiles_[strip] = seen;
   });
   has_faint_tiles_ = faint;
 }
@@ -130,21 +135,36 @@ OverlaySummary::OverlaySummary(const Overlay& overlay, const AttentionInputs& in
 TileFacts OverlaySummary::facts(int64_t batch, const Block& block, int64_t tile) const {
   if (batches_ == 0) return {};
   const auto of_head = [&](int64_t head) {
-    const int64_t plane = (batches_ == 1 ? 0 : batch) * heads_ + head;
-    const int64_t strip = plane * query_tiles_ + (query_tiles_ == 1 ? 0 : block.first_query / kTile);
-    return facts_[strip * key_tiles_ + (key_tiles_ == 1 ? 0 : tile)];
+    return facts_[strip(batch, block, head) * key_tiles_ + (key_tiles_ == 1 ? 0 : tile)];
   };
-  if (heads_ == 1 || block.heads == 1) return of_head(heads_ == 1 ? 0 : block.first_head);
+  if (heads_ == 1 || block.heads == 1) return of_head(0);
   TileFacts facts = kNoRows;
-  for (int64_t head = 0; head < block.heads; ++head) merge(facts, of_head(block.first_head + head));
+  for (int64_t head = 0; head < block.heads; ++head) merge(facts, of_head(head));
   return facts;
 }
 
-Range Visibility::tiles(const Unit& unit, const Block& first, const Block& last) const {
+Range OverlaySummary::trim(int64_t batch, const Block& block, Range tiles) const {
+  if (key_tiles_ <= 1) return tiles;  // one tile may stand for all
+  Range seen{0, 0};
+  for (int64_t head = 0; head < std::min(block.heads, heads_); ++head)
+    seen = seen.around(seen_tiles_[strip(batch, block, head)]);
+  return tiles.within(seen);
+}
+
+Range Visibility::tiles(const Unit& unit, const Block& block) const {
   const int64_t keys = unit.sequence.keys;
-  const int64_t begin = std::clamp<int64_t>(position(unit, first.first_query, 0) - in_.left, 0, keys);
-  const int64_t end = std::clamp<int64_t>(position(unit, last.first_query + last.queries, 0) + in_.right, 0, keys);
-  return begin < end ? Range{begin / kTile, ceil_div(end, kTile)} : Range{0, 0};
+  const int64_t top = position(unit, block.first_query, 0);
+  const int64_t begin = std::clamp<int64_t>(top - in_.left, 0, keys);
+  const int64_t end = std::clamp<int64_t>(top + block.queries + in_.right, 0, keys);
+  if (begin >= end) return {0, 0};
+  const int64_t batch = unit.sequence.batch;
+  return bias_.trim(batch, block, mask_.trim(batch, block, {begin / kTile, ceil_div(end, kTile)}));
+}
+
+Range Visibility::tiles(const Unit& unit, Range blocks) const {
+  Range all{0, 0};
+  for (int64_t index = blocks.begin; index < blocks.end; ++index) all = all.around(tiles(unit, unit.block(index)));
+  return all;
 }
 
 TileView Visibility::view(const Unit& unit, const Block& block, int64_t tile) const {

@@ -1,0 +1,79 @@
+#include "ops/attention/finisher.h"
+
+#include <utility>
+
+#include "ops/attention/scorer.h"
+#include "simd/blocks.h"
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+namespace {
+
+void write_statistic(const Unit& unit, const Block& block, const float* from, const Tensor& to) {
+  for (int64_t head = 0; head < block.heads && to.present(); ++head) {
+    std::copy_n(from + head * block.queries, block.queries, unit.query_rows(to, block, head).as<float>());
+  }
+}
+
+}  // namespace
+
+void Finisher::run(const Unit& unit, const Block& block, const State& state) {
+  HWY_ALIGN float sinks[kTile];
+  HWY_ALIGN float bases[kTile];
+  HWY_ALIGN float totals[kTile];
+  HWY_ALIGN float factors[kTile];
+  for (int64_t r = 0; r < block.rows(); r += kLanes) store(splat(-kInfinity), sinks + r);
+  for (int64_t head = 0; head < block.heads && in_.sinks.present(); ++head) {
+    const float sink = read_one(in_.sinks, in_.sinks.offset_of(block.first_head + head));
+    std::fill_n(sinks + head * block.queries, block.queries, sink);
+  }
+  for (int64_t r = 0; r < block.rows(); r += kLanes) {
+    const Vec base = shift_for(hn::Max(load(state.references + r), load(sinks + r)));
+    Vec share = splat(1);
+    Vec total = reduce_each<Plus>(state.sums + r * kLanes, block.rows() - r);
+    if (in_.sinks.present()) {
+      share = exp_shifted(load(state.references + r) - base);
+      total = hn::MulAdd(total, share, exp_shifted(load(sinks + r) - base));
+    }
+    store(base, bases + r);
+    store(total, totals + r);
+    store(hn::IfThenZeroElse(total == zeros(), share * splat(in_.dropout.scale) / total), factors + r);
+  }
+  for (int64_t r = 0; r < block.rows(); ++r) {
+    float* row = state.output + r * state.stride;
+    if (totals[r] == 0 && args_.mean_of_hidden_rows) {
+      std::copy_n(mean_of_values(unit), state.stride, row);
+      factors[r] = 1;
+    } else if (factors[r] == 0) {
+      std::fill_n(row, state.stride, 0.0F);  // even if a hidden value is NaN
+    }
+  }
+  write_query_rows(unit, block, state.output, args_.output, factors);
+  write_query_rows(unit, block, state.output, args_.unrounded, factors);
+  if (!args_.row_max.present() && !args_.row_sum.present()) return;
+
+  float* maxima = sinks;
+  for (int64_t r = 0; r < block.rows(); ++r) maxima[r] = std::max(sinks[r], state.peaks[r]);
+  for (int64_t r = 0; r < block.rows(); r += kLanes) {
+    store(load(totals + r) * exp_shifted(load(bases + r) - shift_for(load(maxima + r))), totals + r);
+  }
+  write_statistic(unit, block, maxima, args_.row_max);
+  write_statistic(unit, block, totals, args_.row_sum);
+}
+
+const float* Finisher::mean_of_values(const Unit& unit) {
+  const int64_t stride = round_up(in_.value_width(), kLanes);
+  const int64_t owner = unit.sequence.batch * in_.key_heads() + unit.key_head;
+  if (mean_owner_ < 0) mean_ = Buffer<float>(1 + kTile, stride);
+  if (std::exchange(mean_owner_, owner) == owner) return mean_.get();
+  std::fill_n(mean_.get(), stride, 0.0F);
+  const float weight = 1 / static_cast<float>(unit.sequence.keys);
+  for (int64_t tile = 0; tile < unit.tiles(); ++tile) {
+    const Rows values = read_key_rows(unit, tile, in_.value, false, mean_.get() + stride);
+    multiply({&weight, 0, 0, values.data, values.stride, mean_.get(), stride, 1, stride, unit.keys_in(tile), true});
+  }
+  return mean_.get();
+}
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS
