@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,7 +16,8 @@ from torch.nn import functional
 import ortops.torch
 from benchmarks import engines
 from benchmarks.contest import PYTORCH, Case, Contest, feeds_of, inference, stock_peers, training
-from benchmarks.engines import Runner
+from benchmarks.engines import Feeds, Runner
+from benchmarks.timing import THREADS
 from ortops._operators import ATTENTION
 
 
@@ -34,6 +34,7 @@ class Job:
     dtype: torch.dtype = torch.float32
     trains: bool = False
     dropout: float = 0.0
+    bound: bool = False  # every ONNX Runtime session, ours too, has I/O binding
 
     def case(self, target: float | None = None, note: str = "") -> Case:
         heads = f"{self.heads} / {self.key_heads}" if self.key_heads else self.heads
@@ -44,6 +45,7 @@ class Job:
             self.mask and f"{self.mask} mask",
             self.dropout and f"dropout {self.dropout}",
             self.dtype != torch.float32 and str(self.dtype).removeprefix("torch."),
+            self.bound and "I/O binding",
         ]
         kind = "Attention training" if self.trains else "Attention"
         return Case(f"{kind}: {'; '.join(str(detail) for detail in details if detail)}", self.contest, target, note)
@@ -90,12 +92,15 @@ class Job:
                 lambda threads: inference(ours, inputs, threads), {PYTORCH: lambda: inference(stock, inputs)}, **work
             )
         model = engines.small_model(feeds_of(inputs), lambda g, values: ATTENTION.emit(g, values, causal=self.causal))
-        peers = stock_peers(stock, inputs, opset_23=True)
+        peers = stock_peers(stock, inputs, opset_23=True, onnx_runtime=self._onnx_runtime)
         if not self.key_heads:
             peers["MultiHeadAttention"] = lambda: self._multi_head_attention(inputs)
         if self.causal or self.queries == 1:
             peers["GroupQueryAttention"] = lambda: self._group_query_attention(inputs)
-        return Contest(lambda threads: engines.onnx_runtime(model, feeds_of(inputs), threads), peers, **work)
+        return Contest(lambda threads: self._onnx_runtime(model, feeds_of(inputs), threads), peers, **work)
+
+    def _onnx_runtime(self, model: bytes, feeds: Feeds, threads: int = THREADS) -> Runner:
+        return (engines.bound_onnx_runtime if self.bound else engines.onnx_runtime)(model, feeds, threads)
 
     def _multi_head_attention(self, inputs: dict[str, Tensor]) -> Runner:
         given = {**inputs, "query": _merge_heads(inputs["query"])}
@@ -112,7 +117,7 @@ class Job:
             )
 
         return _MergedHeads(
-            engines.onnx_runtime(engines.small_model(feeds_of(given), build), feeds_of(given)), self.heads
+            self._onnx_runtime(engines.small_model(feeds_of(given), build), feeds_of(given)), self.heads
         )
 
     def _group_query_attention(self, inputs: dict[str, Tensor]) -> Runner:
@@ -125,26 +130,11 @@ class Job:
             "total": np.array([self.length], np.int32),
         }
         attributes = {"num_heads": self.heads, "kv_num_heads": self.key_heads or self.heads}
-        session = engines.session(
-            engines.small_model(
-                feeds,
-                lambda g, values: g.node("GroupQueryAttention", list(values.values()), attributes, 3, "com.microsoft"),
-            )
+        model = engines.small_model(
+            feeds,
+            lambda g, values: g.node("GroupQueryAttention", list(values.values()), attributes, 3, "com.microsoft"),
         )
-        values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in feeds.items()}
-        output = np.empty_like(feeds["query"])
-        binding = session.io_binding()
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
-        results = (onnxruntime.OrtValue.ortvalue_from_numpy(output), values["past_key"], values["past_value"])
-        for port, value in zip(session.get_outputs(), results, strict=True):
-            binding.bind_ortvalue_output(port.name, value)
-
-        def run(_alive: object = values) -> list[Any]:
-            session.run_with_iobinding(binding)
-            return [output]
-
-        return _MergedHeads(run, self.heads)
+        return _MergedHeads(engines.bound_onnx_runtime(model, feeds, caches=("past_key", "past_value")), self.heads)
 
 
 def _merge_heads(tensor: Tensor) -> Tensor:
@@ -182,11 +172,13 @@ CASES = [
 _HARDWARE = "PyTorch multiplies in bfloat16 where the processor can"
 SWEEP = [
     *(Job(1, 12, length, 64).case() for length in (1, 4, 16, 50, 128, 197, 577, 1000)),
+    Job(1, 12, 1, 64, bound=True).case(),
     Job(1, 2, 8192, 64).case(),
     *(Job(2, 8, 300, width).case() for width in (16, 24, 33, 40, 72, 80, 96, 127, 160, 256)),
     *(Job(batch, 8, length, 32).case() for batch, length in ((4, 100), (16, 7), (64, 16), (64, 49))),
     *(Job(1, 16, length, 64, key_heads=4, causal=True).case() for length in (16, 128, 700)),
     *(Job(1, 12, length, 64, queries=1).case() for length in (32, 512, 8192)),
+    Job(1, 12, 32, 64, queries=1, bound=True).case(),
     Job(16, 16, 1000, 80, key_heads=2, queries=1).case(),
     Job(1, 16, 2000, 128, queries=5).case(),
     *(Job(2, 12, length, 64, dtype=torch.float16).case() for length in (64, 512)),

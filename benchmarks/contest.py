@@ -57,7 +57,11 @@ def feeds_of(inputs: Mapping[str, Tensor]) -> Feeds:
 
 
 def stock_peers(
-    function: Callable[..., Tensor], inputs: Mapping[str, Tensor], *, opset_23: bool = False
+    function: Callable[..., Tensor],
+    inputs: Mapping[str, Tensor],
+    *,
+    opset_23: bool = False,
+    onnx_runtime: Callable[[bytes, Feeds], Runner] = engines.onnx_runtime,
 ) -> dict[str, Callable[[], Runner]]:
     """`function` in PyTorch, and its export in ONNX Runtime and OpenVINO."""
 
@@ -70,11 +74,11 @@ def stock_peers(
 
     peers: dict[str, Callable[[], Runner]] = {
         PYTORCH: lambda: inference(function, inputs),
-        "ONNX Runtime": lambda: engines.onnx_runtime(exported(None), feeds_of(inputs)),
+        "ONNX Runtime": lambda: onnx_runtime(exported(None), feeds_of(inputs)),
         "OpenVINO": lambda: engines.openvino(exported(None), feeds_of(inputs)),
     }
     if opset_23:
-        peers["opset 23"] = lambda: engines.onnx_runtime(exported(23), feeds_of(inputs))
+        peers["opset 23"] = lambda: onnx_runtime(exported(23), feeds_of(inputs))
         peers["OpenVINO, opset 23"] = lambda: engines.openvino(exported(23), feeds_of(inputs))
     return peers
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime
 from numpy.typing import NDArray
@@ -35,6 +36,25 @@ def onnx_runtime(model: bytes | Path, feeds: Feeds, threads: int = THREADS) -> R
     loaded = session(model, threads)
     used = {value.name: feeds[value.name] for value in loaded.get_inputs()}
     return lambda: list(loaded.run(None, used))
+
+
+def bound_onnx_runtime(model: bytes | Path, feeds: Feeds, threads: int = THREADS, caches: Sequence[str] = ()) -> Runner:
+    """With I/O binding, which skips the Python work of `run`. Outputs after the first update `caches` in place."""
+    loaded = session(model, threads)
+    output = np.empty_like(loaded.run(None, dict(feeds))[0])
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in feeds.items()}
+    results = [onnxruntime.OrtValue.ortvalue_from_numpy(output), *(values[name] for name in caches)]
+    binding = loaded.io_binding()
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for port, value in zip(loaded.get_outputs(), results, strict=True):
+        binding.bind_ortvalue_output(port.name, value)
+
+    def run(_alive: object = values) -> list[Any]:
+        loaded.run_with_iobinding(binding)
+        return [output]
+
+    return run
 
 
 def openvino(model: bytes | Path, feeds: Feeds) -> Runner:

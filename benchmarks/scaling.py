@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import statistics
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +18,40 @@ from benchmarks.processes import Remote
 from benchmarks.timing import THREADS, one_turn, take_turns
 
 THREAD_CASES = [*(attention.CASES[index] for index in (0, 1, 2, 3, 4, 7, 8)), *deformable_attention.CASES[0::4]]
+# A host may put both virtual processors on one core, or slow one of them. Then a plain matrix product shows it.
+_LINEAR_GAIN = (0.9 * THREADS, 1.05 * THREADS)
+_FREE_ROUNDS = 9
+_LONGEST = 90.0
 
 
 def measure_threads(case: Case) -> dict[str, Any]:
+    """The gain from threads in all rounds, and in those before and after which the cores were free."""
     contest = case.build()
-    turns = {str(threads): functools.partial(one_turn, contest.ours(threads)) for threads in (THREADS, 1)}
-    return {"name": case.name, "seconds": take_turns(turns)}
+    ours = [contest.ours(threads) for threads in (1, THREADS)]
+    factors = {"left": torch.randn(768, 768), "right": torch.randn(768, 768)}
+    control = [inference(torch.matmul, factors, threads) for threads in (1, THREADS)]
+
+    def cores_are_free() -> bool:
+        one, many = map(one_turn, control)
+        return _LINEAR_GAIN[0] <= one / many <= _LINEAR_GAIN[1]
+
+    rounds, free_rounds = [], []
+    deadline = time.perf_counter() + _LONGEST
+    is_free = cores_are_free()
+    while len(free_rounds) < _FREE_ROUNDS and time.perf_counter() < deadline:
+        rounds.append([one_turn(runner) for runner in ours])
+        was_free, is_free = is_free, cores_are_free()
+        if was_free and is_free:
+            free_rounds.append(rounds[-1])
+    return {"name": case.name, "all": _summary(rounds), "free": _summary(free_rounds) if free_rounds else None}
+
+
+def _summary(rounds: Sequence[Sequence[float]]) -> dict[str, float]:
+    return {
+        "rounds": len(rounds),
+        "seconds": statistics.median(many for _, many in rounds),
+        "gain": statistics.median(one / many for one, many in rounds),
+    }
 
 
 def _window(factor: int) -> Runner:

@@ -136,19 +136,18 @@ def _training(rows: Sequence[Row], _: Row) -> str:
 
 
 def _threads(rows: Sequence[Row], facts: Row) -> str:
-    many = str(facts["threads"])
-    return table(
-        ("Job", "1 thread, ms", f"{many} threads, ms", "Ratio (target)"),
-        (
-            [
-                row["name"],
-                _ms(row["seconds"]["1"]),
-                _ms(row["seconds"][many]),
-                _against(row["seconds"]["1"] / row["seconds"][many], 1.7),
-            ]
-            for row in rows
-        ),
-    )
+    def cells(row: Row) -> list[str]:
+        every, free = row["all"], row["free"] or {"rounds": 0}
+        return [
+            row["name"],
+            _ms(free.get("seconds")),
+            _against(free["gain"], 1.7) if free["rounds"] else "-",
+            f"{free['rounds']} of {every['rounds']}",
+            times(every["gain"]),
+        ]
+
+    header = ("Job", f"{facts['threads']} threads, ms", "Over one (target)", "Rounds with free cores", "In all rounds")
+    return table(header, map(cells, rows))
 
 
 def _growth(rows: Sequence[Row], _: Row) -> str:

@@ -144,11 +144,11 @@ class Accumulator {
 
   // Before one of a tile's turns: asks for its share of the next tile, for the next block's queries if they are new,
   // and for its own output if it is nearly done.
-  void look_ahead(const Unit& unit, int64_t tile, int64_t turn, int64_t turns, const std::optional<Task>& next) {
+  void look_ahead(const Unit& unit, int64_t tile, int64_t turn, int64_t turns, bool streams,
+                  const std::optional<Task>& next) {
     const int64_t slot = turns_[turn].first;
     const Block& block = blocks_[slot];
     Lookahead& lookahead = scorer_.lookahead();
-    const bool streams = tile + 1 < tiles_.end && turns * block.rows() <= kMostStreamingRows;
     const int64_t scoring = unit.most_rows() <= kMostDotRows
                                 ? ceil_div(unit.keys_in(tile), kDotsPerStep)
                                 : lookahead_steps(block.rows(), unit.keys_in(tile), in_.width(), streams);
@@ -171,13 +171,17 @@ class Accumulator {
 
   void visit(const Unit& unit, int64_t tile, bool faint, float* states) {
     int64_t turns = 0;
+    int64_t rows = 0;
     for (int64_t slot = 0; slot < slots_; ++slot) {
       const TileView view = visibility_.view(unit, blocks_[slot], tile);
-      if (!view.keys.empty() && view.faint() == faint) turns_[turns++] = {slot, view};
+      if (view.keys.empty() || view.faint() != faint) continue;
+      turns_[turns++] = {slot, view};
+      rows += blocks_[slot].rows();
     }
     if (turns == 0) return;
     scorer_.load_keys(unit, tile);
     const std::optional<Task> next = looks_ahead_ ? work_after(unit, tile) : std::nullopt;
+    const bool reused = rows > kMostStreamingRows;
     Rows values{nullptr, 0};
     for (int64_t turn = 0; turn < turns; ++turn) {
       const auto& [slot, view] = turns_[turn];
@@ -188,7 +192,7 @@ class Accumulator {
         read_query_rows(unit, block, in_.query, queries(slot), in_.scale);
         state.reset(block.rows());
       }
-      if (looks_ahead_) look_ahead(unit, tile, turn, turns, next);
+      if (looks_ahead_) look_ahead(unit, tile, turn, turns, !reused && tile + 1 < tiles_.end, next);
       if (started && scorer_.is_negligible(block, view, queries(slot), state.references)) continue;
       scorer_.score(unit, block, view, queries(slot), scores_.get());
       if (in_.dropout.active()) {
@@ -196,8 +200,7 @@ class Accumulator {
       } else {
         weigh<false>(state, block.rows(), view.span, nullptr);
       }
-      if (values.data == nullptr)
-        values = read_key_rows(unit, tile, in_.value, turns * block.rows() > kMostStreamingRows, values_.get());
+      if (values.data == nullptr) values = read_key_rows(unit, tile, in_.value, reused, values_.get());
       Product weighted = weighted_key_rows(scores_.get(), block.rows(), view.keys, values, state.output, state.stride);
       weighted.accumulate = started;
       weighted.lookahead = &scorer_.lookahead();
