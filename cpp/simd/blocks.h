@@ -12,8 +12,8 @@ void read_block(Matrix from, int64_t rows, int64_t columns, float* to, int64_t t
 // The same, with zeros after each row up to `to_stride`, which is `columns` rounded up to whole vectors.
 void read_padded(Matrix from, int64_t rows, int64_t columns, float* to, float factor = 1);
 
-// to[c * to_stride + r] = from(r, c), with zeros after each row of `to` up to a whole vector.
-void read_transposed(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride);
+// to[c * to_stride + r] = factor * from(r, c), with zeros after each row of `to` up to a whole vector.
+void read_transposed(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride, float factor = 1);
 
 // to(r, c) = factor * from[r * from_stride + c].
 void write_block(const float* from, int64_t from_stride, int64_t rows, int64_t columns, Matrix to, float factor = 1);

@@ -94,18 +94,19 @@ HWY_INLINE void transpose_square(const Fetch& fetch, int64_t height, int64_t wid
 }
 
 template <class T>
-void transpose_rows(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+void transpose_rows(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride, float factor) {
   for (int64_t r = 0; r < rows; r += kLanes) {
     for (int64_t c = 0; c < columns; c += kLanes) {
       const Matrix corner = from.at(r, c);
       float* target = to + c * to_stride + r;
       if (from.column_stride == 1 && c + kLanes <= columns) {
-        transpose_square([&](int64_t i) ORTOPS_INLINE { return Whole::load(corner.as<T>() + i * from.row_stride); },
-                         rows - r, kLanes, target, to_stride);
+        transpose_square(
+            [&](int64_t i) ORTOPS_INLINE { return Whole::load(corner.as<T>() + i * from.row_stride) * splat(factor); },
+            rows - r, kLanes, target, to_stride);
         continue;
       }
       HWY_ALIGN float copy[kLanes * kLanes];
-      read_rows<T, true>(corner, std::min(kLanes, rows - r), std::min(kLanes, columns - c), copy, kLanes, 1);
+      read_rows<T, true>(corner, std::min(kLanes, rows - r), std::min(kLanes, columns - c), copy, kLanes, factor);
       transpose_square([&](int64_t i) ORTOPS_INLINE { return load(copy + i * kLanes); }, rows - r, columns - c, target,
                        to_stride);
     }
@@ -143,13 +144,13 @@ void read_padded(Matrix from, int64_t rows, int64_t columns, float* to, float fa
   with_float_type(from.dtype, [&]<class T>(T) { read_rows<T, true>(from, rows, columns, to, stride, factor); });
 }
 
-void read_transposed(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+void read_transposed(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride, float factor) {
   with_float_type(from.dtype, [&]<class T>(T) {
     if (from.row_stride == 1 && from.column_stride != 1) {
       // NOLINTNEXTLINE(readability-suspicious-call-argument): memory holds the transpose already
-      read_rows<T, true>({from.data, from.dtype, from.column_stride, 1}, columns, rows, to, to_stride, 1);
+      read_rows<T, true>({from.data, from.dtype, from.column_stride, 1}, columns, rows, to, to_stride, factor);
     } else {
-      transpose_rows<T>(from, rows, columns, to, to_stride);
+      transpose_rows<T>(from, rows, columns, to, to_stride, factor);
     }
   });
 }

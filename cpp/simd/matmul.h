@@ -7,7 +7,7 @@
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
-// C[rows, columns] = A[rows, depth] B[depth, columns], or C += that. `columns` is a whole number of vectors.
+// C[rows, columns] = A[rows, depth] B[depth, columns], or C += that. C's rows are filled up to a whole vector.
 //
 // A is read one element at a time, so swapping its strides transposes it for free. Each element of the product is
 // summed in an order that `depth` alone decides, however the block is cut into register tiles.
@@ -24,6 +24,10 @@ struct Product {
   int64_t depth;
   bool accumulate;
   Lookahead* lookahead = nullptr;
+  // Where B is read just once, each load can ask for the byte this far on, at far less cost than a lookahead's step.
+  int64_t b_ahead = 0;
+
+  [[nodiscard]] bool streams() const { return lookahead != nullptr && lookahead->streams(); }
 };
 
 void multiply(const Product& product);
@@ -37,8 +41,9 @@ constexpr int64_t lookahead_steps(int64_t rows, int64_t columns, int64_t depth, 
          (streams ? ceil_div(depth, kDepthPerStep) : 1);
 }
 
-// C[rows, columns] = A[rows, depth] B[columns, depth]^T, for up to kMostDotRows rows: too few to pay for transposing B.
-// `depth` is a whole number of vectors, and C's rows are filled up to one. The lookahead steps once per kDotsPerStep.
+// C[rows, columns] = A[rows, depth] B[columns, depth]^T, for rows too few to pay for transposing B, or columns too few
+// to fill a vector. A's rows are padded with zeros to whole vectors, and C's are filled up to one. The lookahead steps
+// once per kDotsPerStep columns of kMostDotRows rows.
 inline constexpr int64_t kMostDotRows = 4;
 inline constexpr int64_t kDotsPerStep = 4;
 void multiply_by_rows(const Product& product);

@@ -16,8 +16,9 @@ constexpr int64_t kLongestSum = 64;
 // Each row of A takes a general register.
 constexpr int most_rows(int vectors) { return std::min(8, kSumRegisters / vectors); }
 
+// The form that streams B from memory also takes rows that end within their `last` vector.
 template <int kRows, int kVectors, bool kStreams>
-HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, float* c) {
+HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, Part last, float* c) {
   Vec sums[kRows][kVectors];
   HWY_UNROLL(8)
   for (int r = 0; r < kRows; ++r) {
@@ -27,12 +28,20 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
   const int64_t row_stride = p.a_row_stride;
   const int64_t depth_stride = p.a_depth_stride;
   const int64_t b_stride = p.b_stride;
+  const bool steps = kStreams && p.streams();
+  const int64_t ahead = kStreams ? p.b_ahead : 0;
   int64_t left = p.depth;
   do {
-    if (kStreams && left % kDepthPerStep == 0) p.lookahead->step();
+    if (steps && left % kDepthPerStep == 0) p.lookahead->step();
+    if (ahead != 0) {
+      HWY_UNROLL(4)
+      for (int64_t byte = 0; byte < kVectors * int64_t{sizeof(Vec)}; byte += kCacheLine)
+        prefetch_line(reinterpret_cast<uintptr_t>(b) + ahead + byte);
+    }
     Vec row[kVectors];
     HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);
+    for (int v = 0; v < kVectors; ++v)
+      row[v] = kStreams && v + 1 == kVectors ? last.load(b + v * kLanes) : load(b + v * kLanes);
     HWY_UNROLL(8)
     for (int r = 0; r < kRows; ++r) {
       const Vec factor = splat(a[r * row_stride]);
@@ -63,9 +72,10 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
 
 template <int kRows, int kVectors, bool kStreams>
 HWY_NOINLINE void multiply_strips(const Product& p, int64_t row, int64_t strips, int64_t column) {
+  const Part last{static_cast<size_t>(std::min(kLanes, p.columns - column - (kVectors - 1) * kLanes))};
   for (; strips > 0; --strips, row += kRows) {
-    if (!kStreams && p.lookahead != nullptr) p.lookahead->step();
-    multiply_tile<kRows, kVectors, kStreams>(p, p.a + row * p.a_row_stride, p.b + column,
+    if (p.lookahead != nullptr && !(kStreams && p.streams())) p.lookahead->step();
+    multiply_tile<kRows, kVectors, kStreams>(p, p.a + row * p.a_row_stride, p.b + column, last,
                                              p.c + row * p.c_stride + column);
   }
 }
@@ -76,7 +86,7 @@ void multiply_panel(const Product& p, int64_t column) {
   const int64_t strips = ceil_div(p.rows, most_rows(kVectors));
   const int64_t height = ceil_div(p.rows, strips);
   const int64_t tall = p.rows - strips * (height - 1);
-  const bool streams = p.lookahead != nullptr && p.lookahead->streams();
+  const bool streams = p.streams() || p.b_ahead != 0 || column + kVectors * kLanes > p.columns;
   const auto run = [&](int64_t rows, int64_t row, int64_t count) {
     with_constant<most_rows(kVectors)>(rows, [&](auto k) {
       (streams ? multiply_strips<k(), kVectors, true> : multiply_strips<k(), kVectors, false>)(p, row, count, column);
@@ -102,46 +112,76 @@ void multiply_in_runs(const Product& p, int64_t column) {
   }
 }
 
+// A vector of partial sums for each of kRows rows of A against kAtOnce rows of B. From `count` on, B's last is
+// repeated.
+template <int kRows, int kAtOnce>
+HWY_INLINE void partial_dots(const Product& p, const float* a, const float* b, int64_t count, float* dots) {
+  Vec sums[kAtOnce * kRows];
+  HWY_UNROLL(16)
+  for (Vec& sum : sums) sum = zeros();
+  const int64_t ahead = p.b_ahead;
+  const int64_t a_stride = p.a_row_stride;
+  const int64_t b_stride = p.b_stride;
+  for_each_vector(p.depth, [&](int64_t d, auto lanes) ORTOPS_INLINE {
+    HWY_UNROLL(16)
+    for (int64_t i = 0; i < kAtOnce; ++i) {
+      const float* from = b + std::min(i, count - 1) * b_stride + d;
+      const Vec factors = lanes.load(from);
+      if (ahead != 0) prefetch_line(reinterpret_cast<uintptr_t>(from) + ahead);
+      HWY_UNROLL(4)
+      for (int r = 0; r < kRows; ++r)
+        sums[r * kAtOnce + i] = hn::MulAdd(load(a + r * a_stride + d), factors, sums[r * kAtOnce + i]);
+    }
+  });
+  HWY_UNROLL(16)
+  for (int i = 0; i < kAtOnce * kRows; ++i) store(sums[i], dots + (i / kAtOnce * kLanes + i % kAtOnce) * kLanes);
+}
+
 template <int kRows>
-HWY_NOINLINE void multiply_dots(const Product& p) {
+HWY_NOINLINE void multiply_dots(const Product& p, const float* a, float* c) {
   constexpr int kAtOnce = kRows * kDotsPerStep <= kRegisters / 2 ? kDotsPerStep : kDotsPerStep / 2;
   for (int64_t first = 0; first < p.columns; first += kLanes) {
-    HWY_ALIGN float dots[kRows][kLanes * kLanes];
-    int64_t column = 0;
-    for (; column < std::min(kLanes, p.columns - first); column += kAtOnce) {
-      if (p.lookahead != nullptr && column % kDotsPerStep == 0) p.lookahead->step();
-      const float* b[kAtOnce];
-      Vec sums[kAtOnce * kRows];
-      // Past the end, the last row is read again.
-      for (int i = 0; i < kAtOnce; ++i) b[i] = p.b + std::min(first + column + i, p.columns - 1) * p.b_stride;
-      for (Vec& sum : sums) sum = zeros();
-      for (int64_t d = 0; d < p.depth; d += kLanes) {
-        HWY_UNROLL(16)
-        for (int i = 0; i < kAtOnce * kRows; ++i) {
-          sums[i] = hn::MulAdd(load(p.a + i / kAtOnce * p.a_row_stride + d), load(b[i % kAtOnce] + d), sums[i]);
-        }
-      }
-      HWY_UNROLL(16)
-      for (int i = 0; i < kAtOnce * kRows; ++i) store(sums[i], dots[i / kAtOnce] + (column + i % kAtOnce) * kLanes);
+    HWY_ALIGN float dots[kRows * kLanes * kLanes];
+    const int64_t count = std::min(kLanes, p.columns - first);
+    const float* b = p.b + first * p.b_stride;
+    // Short rows go a vector's worth at a time, or the loop would cost more than they do.
+    if (kRows == 1 && count == kLanes && p.depth <= 4 * kLanes) {
+      for (int64_t step = 0; step < kLanes / kDotsPerStep && p.lookahead != nullptr; ++step) p.lookahead->step();
+      partial_dots<1, kLanes>(p, a, b, kLanes, dots);
+      store(reduce_each<Plus>(dots), c + first);
+      continue;
     }
-    for (int r = 0; r < kRows; ++r) store(reduce_each<Plus>(dots[r], column), p.c + r * p.c_stride + first);
+    for (int64_t i = 0; i < count; i += kAtOnce) {
+      if (p.lookahead != nullptr && i % kDotsPerStep == 0) p.lookahead->step();
+      if (i + kAtOnce <= count) {
+        partial_dots<kRows, kAtOnce>(p, a, b + i * p.b_stride, kAtOnce, dots + i * kLanes);
+      } else {
+        partial_dots<kRows, kAtOnce>(p, a, b + i * p.b_stride, count - i, dots + i * kLanes);
+      }
+    }
+    for (int r = 0; r < kRows; ++r)
+      store(reduce_each<Plus>(dots + r * kLanes * kLanes, count), c + r * p.c_stride + first);
   }
 }
 
 }  // namespace
 
-void multiply_by_rows(const Product& product) {
-  with_constant<kMostDotRows>(product.rows, [&](auto rows) { multiply_dots<rows()>(product); });
+void multiply_by_rows(const Product& p) {
+  for (int64_t row = 0; row < p.rows; row += kMostDotRows) {
+    with_constant<kMostDotRows>(
+        p.rows - row, [&](auto rows) { multiply_dots<rows()>(p, p.a + row * p.a_row_stride, p.c + row * p.c_stride); });
+  }
 }
 
 void multiply(const Product& p) {
   if (p.rows == 0) return;
   if (p.depth == 0) {
-    for (int64_t r = 0; r < p.rows && !p.accumulate; ++r) std::fill_n(p.c + r * p.c_stride, p.columns, 0.0F);
+    for (int64_t r = 0; r < p.rows && !p.accumulate; ++r)
+      std::fill_n(p.c + r * p.c_stride, round_up(p.columns, kLanes), 0.0F);
     return;
   }
   for (int64_t column = 0; column < p.columns;) {
-    const int64_t left = (p.columns - column) / kLanes;
+    const int64_t left = ceil_div(p.columns - column, kLanes);
     // Likewise, the last two panels share what is left.
     const int64_t vectors = left > kMostVectors && left < int64_t{2} * kMostVectors
                                 ? (left + 1) / 2

@@ -136,12 +136,15 @@ HWY_INLINE void with_constant(int64_t value, const Body& body) {
 }
 
 // Into the second cache level: the first can wait for too few lines at once, and some processors drop the rest.
-HWY_INLINE void prefetch(const void* data, int64_t bytes) {
+// Any address will do, so it is a number.
+HWY_INLINE void prefetch_line(uintptr_t address) {
   constexpr int kSecondLevel = 2;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kSecondLevel);  // NOLINT(performance-no-int-to-ptr)
+}
+
+HWY_INLINE void prefetch(const void* data, int64_t bytes) {
   const auto first = reinterpret_cast<uintptr_t>(data);
-  for (uintptr_t line = first - first % kCacheLine; line < first + bytes; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, kSecondLevel);  // NOLINT(performance-no-int-to-ptr)
-  }
+  for (uintptr_t line = first - first % kCacheLine; line < first + bytes; line += kCacheLine) prefetch_line(line);
   asm volatile("");  // GCC takes a function that only prefetches for pure, and deletes its calls
 }
 

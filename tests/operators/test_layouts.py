@@ -58,6 +58,8 @@ _VIEWS = {
 _MORE = [
     "attention-BSHD",
     "attention-decode-wide",
+    "attention-decode-width-20",
+    "attention-few-keys-4",
     "attention-bool-[2, 3, 70, 90]",
     "attention-float-[2, 3, 70, 90]",
     "deformable_attention-many-queries",

@@ -1,4 +1,4 @@
-// dV = P^T dO,  dK = dS^T (scale Q),  dQ = scale dS K: five matrix products a tile, and no buffer of Sq x Skv.
+// dV = P^T dO,  dK = scale dS^T Q,  dQ = scale dS K: five matrix products a tile, and no buffer of Sq x Skv.
 //
 // One task owns a unit's gradients, so there are no atomics. Where units are too few for the threads, a unit's blocks
 // and tiles are each dealt round-robin into n bands. In round r, task t takes key band t against query band (t + r) %
@@ -63,7 +63,6 @@ class BandWorker {
         visibility_(visibility),
         plan_(plan),
         tasks_(tasks),
-        looks_ahead_(!fits_cache(in_)),
         gradient_(in_, visibility),
         keys_(kTile, padded(in_.key)),
         outputs_(kTile, padded(in_.value)) {
@@ -94,14 +93,14 @@ class BandWorker {
     }
     for (int64_t tile = key_band; tile < unit.tiles() && round == bands - 1; tile += bands) {
       const float* sums = tile_sums + tile * plan_.tile_floats;
-      write_key_rows(unit, tile, sums, args_.grad_key);
-      write_key_rows(unit, tile, sums + kTile * padded(in_.key), args_.grad_value);
+      write_key_rows(unit, tile, sums, args_.grad_key, scores_by_dots(unit) ? 1 : in_.scale);
+      write_key_rows(unit, tile, sums + kTile * padded(in_.key), args_.grad_value, 1);
     }
   }
 
  private:
-  static void write_key_rows(const Unit& unit, int64_t tile, const float* from, const Tensor& to) {
-    if (to.present()) write_block(from, padded(to), unit.keys_in(tile), to.shape[3], unit.key_rows(to, tile));
+  static void write_key_rows(const Unit& unit, int64_t tile, const float* from, const Tensor& to, float factor) {
+    if (to.present()) write_block(from, padded(to), unit.keys_in(tile), to.shape[3], unit.key_rows(to, tile), factor);
   }
 
   void add_chunk(const Unit& unit, Range blocks, int64_t key_band, float* tile_sums, float* block_sums) {
@@ -111,7 +110,7 @@ class BandWorker {
       chunk_[slot].read(args_, unit, unit.block(blocks.begin + slot), outputs_.get());
     }
     for (int64_t tile = first; tile < tiles.end; tile += plan_.bands) {
-      Rows keys{nullptr, 0};
+      Rows keys;
       bool loaded = false;
       for (int64_t slot = 0; slot < blocks.size(); ++slot) {
         const TileView view = visibility_.view(unit, chunk_[slot].block, tile);
@@ -120,7 +119,7 @@ class BandWorker {
           gradient_.load_tile(unit, tile);
           keys = read_key_rows(unit, tile, in_.key, true, keys_.get());
         }
-        if (looks_ahead_ && slot + 1 == blocks.size()) {
+        if (slot + 1 == blocks.size() && gradient_.prefetches(unit)) {
           if (tile + plan_.bands < tiles.end) {
             look_at_tile(unit, tile + plan_.bands, view);
           } else if (plan_.bands == 1 && blocks.end == unit.blocks()) {
@@ -186,7 +185,7 @@ class BandWorker {
     if (args_.grad_value.present())
       add_to_keys(gradient_.weights(), rows.grads.get(), tile_sums + kTile * stride, padded(in_.value));
     gradient_.undo_softcap(rows.block.rows(), view.span);
-    if (args_.grad_key.present()) add_to_keys(gradient_.gradient(), rows.queries.get(), tile_sums, stride);
+    if (args_.grad_key.present()) add_to_keys(gradient_.gradient(), rows.queries.data, tile_sums, stride);
     if (!args_.grad_query.present()) return;
     Product to_queries =
         weighted_key_rows(gradient_.gradient(), rows.block.rows(), view.keys, keys, query_sums, stride);
@@ -199,7 +198,6 @@ class BandWorker {
   const Visibility& visibility_;
   const Plan& plan_;
   Tasks& tasks_;
-  bool looks_ahead_;
   float scales_[kTile] = {};
   ScoreGradient gradient_;
   Buffer<float> keys_;

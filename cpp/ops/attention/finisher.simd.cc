@@ -70,7 +70,8 @@ const float* Finisher::mean_of_values(const Unit& unit) {
   const float weight = 1 / static_cast<float>(unit.sequence.keys);
   for (int64_t tile = 0; tile < unit.tiles(); ++tile) {
     const Rows values = read_key_rows(unit, tile, in_.value, false, mean_.get() + stride);
-    multiply({&weight, 0, 0, values.data, values.stride, mean_.get(), stride, 1, stride, unit.keys_in(tile), true});
+    multiply(
+        {&weight, 0, 0, values.data, values.stride, mean_.get(), stride, 1, values.columns, unit.keys_in(tile), true});
   }
   return mean_.get();
 }

@@ -27,6 +27,8 @@ constexpr int64_t kTaskFloats = int64_t{96} << 10;
 constexpr int64_t kMostBlocksPerTask = 8;
 // A tile that no more rows than these read is fetched more slowly than it is multiplied, and is not worth copying.
 constexpr int64_t kMostStreamingRows = 32;
+// Nor are queries that meet no more tiles than these.
+constexpr int64_t kMostTilesInPlace = 4;
 
 // How the blocks are dealt out. Only `splits` bears on the result, and it follows from the shapes.
 struct Plan {
@@ -91,9 +93,8 @@ class Accumulator {
         visibility_(visibility),
         plan_(plan),
         tasks_(tasks),
-        looks_ahead_(!fits_cache(args.in)),
         scorer_(args.in, visibility),
-        queries_(plan.blocks_per_task * plan.padded_rows, plan.query_stride),
+        query_copies_(plan.blocks_per_task * plan.padded_rows, plan.query_stride),
         values_(kTile, plan.value_stride),
         scores_(plan.padded_rows, kTile) {}
 
@@ -140,8 +141,6 @@ class Accumulator {
     return task.tiles.empty() ? std::nullopt : std::optional(task);
   }
 
-  [[nodiscard]] float* queries(int64_t slot) const { return &queries_[slot * plan_.padded_rows * plan_.query_stride]; }
-
   // Before one of a tile's turns: asks for its share of the next tile, for the next block's queries if they are new,
   // and for its own output if it is nearly done.
   void look_ahead(const Unit& unit, int64_t tile, int64_t turn, int64_t turns, bool streams,
@@ -149,8 +148,8 @@ class Accumulator {
     const int64_t slot = turns_[turn].first;
     const Block& block = blocks_[slot];
     Lookahead& lookahead = scorer_.lookahead();
-    const int64_t scoring = unit.most_rows() <= kMostDotRows
-                                ? ceil_div(unit.keys_in(tile), kDotsPerStep)
+    const int64_t scoring = scores_by_dots(unit)
+                                ? ceil_div(block.rows(), kMostDotRows) * ceil_div(unit.keys_in(tile), kDotsPerStep)
                                 : lookahead_steps(block.rows(), unit.keys_in(tile), in_.width(), streams);
     lookahead.restart(scoring + lookahead_steps(block.rows(), plan_.value_stride, unit.keys_in(tile), streams),
                       streams);
@@ -180,21 +179,23 @@ class Accumulator {
     }
     if (turns == 0) return;
     scorer_.load_keys(unit, tile);
-    const std::optional<Task> next = looks_ahead_ ? work_after(unit, tile) : std::nullopt;
+    const bool looks_ahead = scorer_.prefetching(unit) == Prefetching::kLookahead;
+    const std::optional<Task> next = looks_ahead ? work_after(unit, tile) : std::nullopt;
     const bool reused = rows > kMostStreamingRows;
-    Rows values{nullptr, 0};
+    Rows values;
     for (int64_t turn = 0; turn < turns; ++turn) {
       const auto& [slot, view] = turns_[turn];
       const Block& block = blocks_[slot];
       const State state = plan_.state(states, slot);
       const bool started = std::exchange(started_[slot], true);
       if (!started) {
-        read_query_rows(unit, block, in_.query, queries(slot), in_.scale);
+        queries_[slot] = read_queries(in_, unit, block, tiles_.size() > kMostTilesInPlace,
+                                      &query_copies_[slot * plan_.padded_rows * plan_.query_stride]);
         state.reset(block.rows());
       }
-      if (looks_ahead_) look_ahead(unit, tile, turn, turns, !reused && tile + 1 < tiles_.end, next);
-      if (started && scorer_.is_negligible(block, view, queries(slot), state.references)) continue;
-      scorer_.score(unit, block, view, queries(slot), scores_.get());
+      if (looks_ahead) look_ahead(unit, tile, turn, turns, !reused && tile + 1 < tiles_.end, next);
+      if (started && scorer_.is_negligible(block, view, queries_[slot], state.references)) continue;
+      scorer_.score(unit, block, view, queries_[slot], scores_.get());
       if (in_.dropout.active()) {
         weigh<true>(state, block.rows(), view.span, scorer_.dropout_words(unit, block, tile));
       } else {
@@ -203,6 +204,7 @@ class Accumulator {
       if (values.data == nullptr) values = read_key_rows(unit, tile, in_.value, reused, values_.get());
       Product weighted = weighted_key_rows(scores_.get(), block.rows(), view.keys, values, state.output, state.stride);
       weighted.accumulate = started;
+      weighted.b_ahead = scorer_.bytes_ahead(unit, values);
       weighted.lookahead = &scorer_.lookahead();
       multiply(weighted);
     }
@@ -224,14 +226,14 @@ class Accumulator {
   const Visibility& visibility_;
   const Plan& plan_;
   Tasks& tasks_;
-  bool looks_ahead_;
   Scorer scorer_;
-  Buffer<float> queries_;
+  Buffer<float> query_copies_;
   Buffer<float> values_;
   Buffer<float> scores_;
   int64_t slots_ = 0;
   Range tiles_ = {};
   Block blocks_[kMostBlocksPerTask] = {};
+  Rows queries_[kMostBlocksPerTask];
   bool started_[kMostBlocksPerTask] = {};
   std::pair<int64_t, TileView> turns_[kMostBlocksPerTask] = {};
 };

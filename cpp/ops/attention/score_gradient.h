@@ -15,8 +15,9 @@ struct BlockRows {
   void read(const AttentionGradArgs& args, const Unit& unit, const Block& next, float* outputs);
 
   Block block = {};
-  Buffer<float> queries;  // scaled
-  Buffer<float> grads;    // zero in a row with nothing visible
+  Rows queries;  // as the scorer takes them, in `query_copy`
+  Buffer<float> query_copy;
+  Buffer<float> grads;  // zero in a row with nothing visible
   float maxima[kTile] = {};
   float inverse_sums[kTile] = {};
   float deltas[kTile] = {};
@@ -33,6 +34,7 @@ class ScoreGradient {
   // Takes `gradient` from the final scores, where the bias is added, back to the products q . k.
   void undo_softcap(int64_t rows, Range span);
 
+  [[nodiscard]] bool prefetches(const Unit& unit) const { return scorer_.prefetching(unit) != Prefetching::kNone; }
   Lookahead& lookahead() { return scorer_.lookahead(); }
   [[nodiscard]] const float* weights() const { return weights_.get(); }  // P after dropout
   [[nodiscard]] const float* gradient() const { return gradient_.get(); }

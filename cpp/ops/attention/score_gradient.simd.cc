@@ -9,11 +9,11 @@ ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
 BlockRows::BlockRows(const AttentionInputs& in)
-    : queries(kTile, round_up(in.width(), kLanes)), grads(kTile, round_up(in.value_width(), kLanes)) {}
+    : query_copy(kTile, round_up(in.width(), kLanes)), grads(kTile, round_up(in.value_width(), kLanes)) {}
 
 void BlockRows::read(const AttentionGradArgs& args, const Unit& unit, const Block& next, float* outputs) {
   block = next;
-  read_query_rows(unit, block, args.in.query, queries.get(), args.in.scale);
+  queries = read_queries(args.in, unit, block, true, query_copy.get());
   read_query_rows(unit, block, args.grad, grads.get());
   read_query_rows(unit, block, args.output, outputs);
   for (int64_t head = 0; head < block.heads; ++head) {
@@ -58,8 +58,8 @@ void ScoreGradient::load_tile(const Unit& unit, int64_t tile) {
 }
 
 bool ScoreGradient::compute(const Unit& unit, const BlockRows& rows, const TileView& view) {
-  if (scorer_.is_negligible(rows.block, view, rows.queries.get(), rows.maxima)) return false;
-  scorer_.score(unit, rows.block, view, rows.queries.get(), weights_.get(), cap_slopes_.get());
+  if (scorer_.is_negligible(rows.block, view, rows.queries, rows.maxima)) return false;
+  scorer_.score(unit, rows.block, view, rows.queries, weights_.get(), cap_slopes_.get());
   multiply({.a = rows.grads.get(),
             .a_row_stride = round_up(in_.value_width(), kLanes),
             .a_depth_stride = 1,

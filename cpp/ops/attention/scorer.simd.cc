@@ -15,11 +15,32 @@ float euclidean_norm(const float* data, int64_t rows, int64_t columns, int64_t s
   Vec squares = zeros();
   for (int64_t r = 0; r < rows; ++r) {
     Vec row = zeros();
-    for (int64_t c = 0; c < columns; c += kLanes)
-      row = hn::MulAdd(load(data + r * stride + c), load(data + r * stride + c), row);
+    for_each_vector(columns, [&](int64_t c, auto lanes) ORTOPS_INLINE {
+      const Vec part = lanes.load(data + r * stride + c);
+      row = hn::MulAdd(part, part, row);
+    });
     squares = squares + row;
   }
   return std::sqrt(hn::ReduceSum(kF, squares));
+}
+
+bool is_plain(Matrix rows) { return rows.dtype == DType::kFloat32 && rows.column_stride == 1; }
+
+Rows padded_rows(const float* scratch, int64_t width) {
+  return {scratch, round_up(width, kLanes), round_up(width, kLanes)};
+}
+
+Prefetching choose_prefetching(const AttentionInputs& in) {
+  // Elements of the queries and keys that, with the values and the output, fit the second and the last cache level.
+  constexpr int64_t kSecondLevel = int64_t{128} << 10;
+  constexpr int64_t kLastLevel = int64_t{2} << 20;
+  const int64_t size = std::min(in.query.size(), kLastLevel) + std::min(in.key.size(), kLastLevel);
+  if (size <= kSecondLevel) return Prefetching::kNone;
+  const auto has_adjacent_rows = [](const Tensor& tensor) {
+    return is_plain(tensor.matrix(0, 0)) && tensor.strides[2] == tensor.shape[3];
+  };
+  const bool with_loads = size < kLastLevel && has_adjacent_rows(in.key) && has_adjacent_rows(in.value);
+  return with_loads ? Prefetching::kWithLoads : Prefetching::kLookahead;
 }
 
 }  // namespace
@@ -44,16 +65,25 @@ void write_query_rows(const Unit& unit, const Block& block, const float* from, c
 Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reused, float* scratch) {
   const Matrix rows = unit.key_rows(from, tile);
   const int64_t width = from.shape[3];
-  const bool usable = rows.dtype == DType::kFloat32 && rows.column_stride == 1 && width % kLanes == 0;
-  if (usable && (rows.row_stride == width || !reused)) return {rows.as<float>(), rows.row_stride};
+  const bool tidy = rows.row_stride == width && width % kLanes == 0;
+  if (is_plain(rows) && (tidy || !reused)) return {rows.as<float>(), rows.row_stride, width};
   read_padded(rows, unit.keys_in(tile), width, scratch);
-  return {scratch, round_up(width, kLanes)};
+  return padded_rows(scratch, width);
+}
+
+Rows read_queries(const AttentionInputs& in, const Unit& unit, const Block& block, bool reused, float* scratch) {
+  const Matrix rows = unit.query_rows(in.query, block, 0);
+  if (is_plain(rows) && !reused && block.heads == 1 && !scores_by_dots(unit))
+    return {rows.as<float>(), rows.row_stride, in.width()};
+  read_query_rows(unit, block, in.query, scratch, scale_of_queries(in, unit));
+  return padded_rows(scratch, in.width());
 }
 
 Scorer::Scorer(const AttentionInputs& in, const Visibility& visibility)
     : in_(in),
       visibility_(visibility),
       keys_(round_up(in.width(), kLanes), kTile),
+      prefetching_(choose_prefetching(in)),
       bias_(in.bias.present() ? kTile : 0, kTile) {
   // The tail of a span is hidden afterwards, but it is read.
   if (in.bias.present()) std::fill_n(bias_.get(), kTile * kTile, 0.0F);
@@ -63,18 +93,17 @@ void Scorer::load_keys(const Unit& unit, int64_t tile) {
   loaded_keys_ = unit.keys_in(tile);
   key_norm_ = -1;
   key_rows_ = {};
-  if (unit.most_rows() <= kMostDotRows) {
+  if (scores_by_dots(unit)) {
     key_rows_ = read_key_rows(unit, tile, in_.key, false, keys_.get());
   } else {
-    read_transposed(unit.key_rows(in_.key, tile), loaded_keys_, in_.width(), keys_.get(), kTile);
+    read_transposed(unit.key_rows(in_.key, tile), loaded_keys_, in_.width(), keys_.get(), kTile, in_.scale);
   }
 }
 
-bool Scorer::is_negligible(const Block& block, const TileView& view, const float* queries, const float* floors) {
+bool Scorer::is_negligible(const Block& block, const TileView& view, Rows queries, const float* floors) {
   if (!view.faint() || in_.slopes.present()) return false;
-  const int64_t stride = round_up(in_.width(), kLanes);
   if (key_norm_ < 0) {
-    key_norm_ = key_rows_.data != nullptr ? euclidean_norm(key_rows_.data, loaded_keys_, stride, key_rows_.stride)
+    key_norm_ = key_rows_.data != nullptr ? euclidean_norm(key_rows_.data, loaded_keys_, in_.width(), key_rows_.stride)
                                           : euclidean_norm(keys_.get(), in_.width(), loaded_keys_, kTile);
   }
   // No score exceeds the product of the norms. A NaN or an infinity in either fails the comparison below.
@@ -84,17 +113,17 @@ bool Scorer::is_negligible(const Block& block, const TileView& view, const float
     return view.bias_peak / kRoundingRoom + query_norm * key_norm_ * kRoundingRoom + kUnderflow < floor;
   };
   if (fits_under(*std::min_element(floors, floors + block.rows()),
-                 euclidean_norm(queries, block.rows(), stride, stride)))
+                 euclidean_norm(queries.data, block.rows(), queries.columns, queries.stride)))
     return true;
   for (int64_t r = 0; r < block.rows(); ++r) {
-    if (!fits_under(floors[r], euclidean_norm(queries + r * stride, 1, stride, stride))) return false;
+    if (!fits_under(floors[r], euclidean_norm(queries.data + r * queries.stride, 1, queries.columns, 0))) return false;
   }
   return true;
 }
 
-void Scorer::score(const Unit& unit, const Block& block, const TileView& view, const float* queries, float* scores,
+void Scorer::score(const Unit& unit, const Block& block, const TileView& view, Rows queries, float* scores,
                    float* cap_slopes) {
-  multiply_keys(block, view, queries, scores);
+  multiply_keys(unit, block, view, queries, scores);
   if (in_.softcap != 0) {
     const Vec cap = splat(in_.softcap);
     for_each_score(block.rows(), view.span, [&](int64_t, int64_t, int64_t i) ORTOPS_INLINE {
@@ -113,9 +142,9 @@ void Scorer::score(const Unit& unit, const Block& block, const TileView& view, c
   }
 }
 
-void Scorer::multiply_keys(const Block& block, const TileView& view, const float* queries, float* scores) {
-  Product product{.a = queries,
-                  .a_row_stride = round_up(in_.width(), kLanes),
+void Scorer::multiply_keys(const Unit& unit, const Block& block, const TileView& view, Rows queries, float* scores) {
+  Product product{.a = queries.data,
+                  .a_row_stride = queries.stride,
                   .a_depth_stride = 1,
                   .b = keys_.get() + view.span.begin,
                   .b_stride = kTile,
@@ -133,7 +162,8 @@ void Scorer::multiply_keys(const Block& block, const TileView& view, const float
   product.b = key_rows_.data + view.span.begin * key_rows_.stride;
   product.b_stride = key_rows_.stride;
   product.columns = std::min(view.span.end, loaded_keys_) - view.span.begin;
-  product.depth = product.a_row_stride;
+  product.depth = key_rows_.columns;
+  product.b_ahead = bytes_ahead(unit, key_rows_);
   multiply_by_rows(product);
 }
 

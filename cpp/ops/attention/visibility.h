@@ -154,11 +154,5 @@ class Visibility {
 // The cycles that one matrix product over all scores would take, roughly.
 double product_cycles(const AttentionInputs& in);
 
-// Whether the inputs are so small that prefetching them costs more than it can save.
-inline bool fits_cache(const AttentionInputs& in) {
-  constexpr int64_t kMostElements = int64_t{128} << 10;
-  return in.query.size() <= kMostElements - in.key.size();
-}
-
 }  // namespace ortops::ORTOPS_ISA
 ORTOPS_END_KERNELS

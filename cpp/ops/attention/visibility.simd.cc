@@ -207,7 +207,8 @@ double product_cycles(const AttentionInputs& in) {
   // Packing a key costs about as much as multiplying it with eight rows.
   const double rows = real(in.query.shape[0]) * (real(in.heads()) * real(in.query.shape[2]) + 8 * real(in.key_heads()));
   const double keys = real(in.key.shape[2]) / real(std::max<int64_t>(std::ssize(in.packed), 1));
-  return rows * (keys + kLanes) * real(in.width() + in.value_width() + kLanes) / (4 * kLanes);
+  const int64_t widths = round_up(in.width(), kLanes) + round_up(in.value_width(), kLanes);
+  return rows * (keys + kLanes) * real(widths + kLanes) / (4 * kLanes);
 }
 
 }  // namespace ortops::ORTOPS_ISA
