@@ -173,6 +173,7 @@ _HARDWARE = "PyTorch multiplies in bfloat16 where the processor can"
 SWEEP = [
     *(Job(1, 12, length, 64).case() for length in (1, 4, 16, 50, 128, 197, 577, 1000)),
     Job(1, 12, 1, 64, bound=True).case(),
+    Job(1, 2, 6, 48).case(),
     Job(1, 2, 8192, 64).case(),
     *(Job(2, 8, 300, width).case() for width in (16, 24, 33, 40, 72, 80, 96, 127, 160, 256)),
     *(Job(batch, 8, length, 32).case() for batch, length in ((4, 100), (16, 7), (64, 16), (64, 49))),
@@ -180,12 +181,14 @@ SWEEP = [
     *(Job(1, 12, length, 64, queries=1).case() for length in (32, 512, 8192)),
     Job(1, 12, 32, 64, queries=1, bound=True).case(),
     Job(16, 16, 1000, 80, key_heads=2, queries=1).case(),
+    *(Job(1, 12, 1151, width, queries=1).case() for width in (20, 63)),
     Job(1, 16, 2000, 128, queries=5).case(),
+    *(Job(1, 4, length, 129, queries=325).case() for length in (2, 12)),
     *(Job(2, 12, length, 64, dtype=torch.float16).case() for length in (64, 512)),
     Job(1, 32, 2048, 128, key_heads=8, queries=1, dtype=torch.float16).case(),
     *(Job(2, 12, length, 64, dtype=torch.bfloat16).case(note=_HARDWARE) for length in (64, 512)),
     *(
         Job(*shape, trains=True).case()
-        for shape in ((1, 1, 4096, 64), (32, 4, 32, 32), (2, 8, 300, 80), (1, 8, 512, 256))
+        for shape in ((1, 1, 4096, 64), (1, 12, 16, 64), (32, 4, 32, 32), (2, 8, 300, 80), (1, 8, 512, 256))
     ),
 ]

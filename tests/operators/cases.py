@@ -81,6 +81,10 @@ SOFTMAX_DROPOUT = cases(
     scores,
     {
         **{f"row-{n}": {"shape": (5, n), "scale": 0.7} for n in (*COUNTS, 32769)},
+        **{
+            f"groups-of-{n}": {"shape": (37, n), "mask": lambda d, n=n: d.visible(37, 1) & d.visible(37, n)}
+            for n in (1, 5, 32, 33, 65, 128, 129)
+        },
         **{f"dropout-row-{n}": {"shape": (5, n), **DROP} for n in (1, 7, 16, 33, 64, 65, 1025, 32769)},
         **{f"rows-{n}": {"shape": (n, 16), "mask": lambda d: d.normal(16), **DROP} for n in (2047, 2048, 2049, 7001)},
         **{f"bool-{list(s)}": {"mask": lambda draw, s=s: draw.visible(*s)} for s in _MASK_SHAPES},
