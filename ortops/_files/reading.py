@@ -13,6 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ortops._files.tensors import SMALL_BYTES, bytes_of, forget_location, map_tensors, stored_at, tensors_of
+from ortops._operators.bodies import root_graphs
 from ortops._text import first_cause
 
 # Keys in `model.meta`: the real paths of the files that a model was read from.
@@ -139,7 +140,7 @@ def _check_connected(model: ir.Model, label: str) -> None:
 def _sort(model: ir.Model, label: str) -> None:
     """Float16 converters append their casts at the end, and ONNX Runtime lets that pass."""
     try:
-        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in root_graphs(model):
             graph.sort()
     except ValueError as error:
         raise ValueError(f"{label} is not a valid ONNX model: its nodes form a cycle") from error

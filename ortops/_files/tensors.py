@@ -9,13 +9,15 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import Message
 
+from ortops._operators.bodies import root_graphs
+
 # Smaller tensors always stay in the model file: shape inference cannot read external ones.
 SMALL_BYTES = 1024
 
 
 def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
     """Put `change(tensor)` in the place of every initializer and tensor attribute, in a fixed order."""
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
+    for root in root_graphs(model):
         for graph in (root, *root.subgraphs()):
             for value in graph.initializers.values():
                 if value.const_value is not None:

@@ -10,9 +10,9 @@ from onnx_ir.passes.common import InlinePass
 
 from ortops._fusion import attention_nodes, deformable, opsets, softmax, spelled_attention
 from ortops._fusion.editor import Editor
-from ortops._fusion.nodes import blaming, op_of, root_graphs
+from ortops._fusion.nodes import blaming, op_of
 from ortops._fusion.report import Report
-from ortops._operators.bodies import attach_bodies, our_nodes
+from ortops._operators.bodies import attach_bodies, our_nodes, root_graphs
 from ortops._operators.signature import DOMAIN, MIN_OPSET
 
 # The rules that start from a node of each operator, in the order in which they are tried.

@@ -72,11 +72,6 @@ def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
-def root_graphs(model: ir.Model) -> list[ir.Graph]:
-    """The main graph and the body of each local function."""
-    return [model.graph, *(function.graph for function in model.functions.values())]
-
-
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH and not a.is_ref()]
 

@@ -24,9 +24,14 @@ _FIRST_IR_VERSION_WITH_FUNCTIONS = 8
 _QUANTIZER_GUARD = "qkv_hidden_sizes"
 
 
+def root_graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the body of each local function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
 def our_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Every node of our domain, in subgraphs and local functions too."""
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+    for graph in root_graphs(model):
         yield from (node for node in ir.traversal.RecursiveGraphIterator(graph) if node.domain == DOMAIN)
 
 
