@@ -32,17 +32,22 @@ def session(model: bytes | Path, threads: int = THREADS, profile: Path | None = 
     return ortops.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
+def _used_by(loaded: onnxruntime.InferenceSession, feeds: Feeds) -> Feeds:
+    return {value.name: feeds[value.name] for value in loaded.get_inputs()}
+
+
 def onnx_runtime(model: bytes | Path, feeds: Feeds, threads: int = THREADS) -> Runner:
     loaded = session(model, threads)
-    used = {value.name: feeds[value.name] for value in loaded.get_inputs()}
+    used = _used_by(loaded, feeds)
     return lambda: list(loaded.run(None, used))
 
 
 def bound_onnx_runtime(model: bytes | Path, feeds: Feeds, threads: int = THREADS, caches: Sequence[str] = ()) -> Runner:
     """With I/O binding, which skips the Python work of `run`. Outputs after the first update `caches` in place."""
     loaded = session(model, threads)
-    output = np.empty_like(loaded.run(None, dict(feeds))[0])
-    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in feeds.items()}
+    used = _used_by(loaded, feeds)
+    output = np.empty_like(loaded.run(None, used)[0])
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in used.items()}
     results = [onnxruntime.OrtValue.ortvalue_from_numpy(output), *(values[name] for name in caches)]
     binding = loaded.io_binding()
     for name, value in values.items():

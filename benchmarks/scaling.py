@@ -35,7 +35,8 @@ def measure_threads(case: Case) -> dict[str, Any]:
         one, many = map(one_turn, control)
         return _LINEAR_GAIN[0] <= one / many <= _LINEAR_GAIN[1]
 
-    rounds, free_rounds = [], []
+    rounds: list[list[float]] = []
+    free_rounds: list[list[float]] = []
     deadline = time.perf_counter() + _LONGEST
     is_free = cores_are_free()
     while len(free_rounds) < _FREE_ROUNDS and time.perf_counter() < deadline:

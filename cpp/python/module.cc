@@ -76,6 +76,15 @@ const Operator& find_operator(std::string_view name) {
   return *found;
 }
 
+// A value of another kind becomes its description, which the operator's check reports by name.
+Attribute read_attribute(const py::object& given, const Attribute& fallback) {
+  try {
+    return std::visit([&]<class T>(const T&) { return Attribute(given.cast<T>()); }, fallback);
+  } catch (const py::cast_error&) {
+    return py::repr(given).cast<std::string>();
+  }
+}
+
 using Description = std::tuple<py::int_, int32_t, Dims, Dims>;  // address, ONNX type, shape, strides
 
 void run(std::string_view name, std::vector<std::optional<Description>> described, const py::sequence& settings,
@@ -91,8 +100,7 @@ void run(std::string_view name, std::vector<std::optional<Description>> describe
   std::vector<Attribute> attributes;
   attributes.reserve(op.attributes.size());
   for (const Operator::Setting& setting : op.attributes) {
-    const py::object given = settings[attributes.size()];
-    attributes.push_back(std::visit([&]<class T>(const T&) { return Attribute(given.cast<T>()); }, setting.fallback));
+    attributes.push_back(read_attribute(settings[attributes.size()], setting.fallback));
   }
   PythonHost host(std::move(allocator), threads);
   Call(op, inputs, attributes, isa(), host).run();

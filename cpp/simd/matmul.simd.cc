@@ -129,7 +129,7 @@ HWY_INLINE void partial_dots(const Product& p, const float* a, const float* b, i
       const Vec factors = lanes.load(from);
       if (ahead != 0) prefetch_line(reinterpret_cast<uintptr_t>(from) + ahead);
       HWY_UNROLL(4)
-      for (int r = 0; r < kRows; ++r)
+      for (int64_t r = 0; r < kRows; ++r)
         sums[r * kAtOnce + i] = hn::MulAdd(load(a + r * a_stride + d), factors, sums[r * kAtOnce + i]);
     }
   });

@@ -11,7 +11,7 @@ namespace {
 
 // A short line is one long chain of dependent steps, so a group goes through each stage together, and they overlap.
 constexpr int64_t kGroup = kLanes;
-// Of longer rows, too few are in the cache at once to make a group.
+// Of longer rows, too few are in the cache at once for a shared step across the lanes to pay.
 constexpr int64_t kLongestGroupedRow = 8 * kLanes;
 
 // A row that leaves its last step, across the lanes, to its group: for all rows at once it costs far less.

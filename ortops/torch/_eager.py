@@ -19,12 +19,14 @@ _ORDINARY_KEYS = (
 
 
 def is_ordinary(tensors: Sequence[Tensor]) -> bool:
-    """Whether these are plain CPU tensors, and no tracer, mode, transform or profiler wants to see the call."""
+    """Whether these are plain CPU tensors, and no tracer, mode, transform or `torch.profiler.profile` is watching."""
     if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
         return False
     # Each of the others shows as a dispatch key, of a tensor or of the thread.
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
     for tensor in tensors:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            return False
         keys |= torch._C._dispatch_keys(tensor).raw_repr()
     return not keys & ~_ORDINARY_KEYS and not torch._C._autograd._profiler_enabled()
 
@@ -33,5 +35,6 @@ def records_gradients(tensors: Sequence[Tensor]) -> bool:
     return (
         torch.is_grad_enabled()
         and any(tensor.requires_grad for tensor in tensors)
+        and not all(tensor.is_inference() for tensor in tensors)
         and not torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
     )

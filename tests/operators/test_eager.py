@@ -80,3 +80,16 @@ def test_inference_mode_records_nothing_even_with_gradients_enabled():
     scores = torch.randn(3, 5, requires_grad=True)
     with torch.inference_mode(), torch.enable_grad():
         assert not ortops.torch.softmax_dropout(scores).requires_grad
+
+
+def test_inference_tensors_record_nothing_even_if_they_require_gradients():
+    with torch.inference_mode():
+        scores = torch.nn.Parameter(torch.randn(3, 5))
+    assert ortops.torch.softmax_dropout(scores).requires_grad == scores.softmax(-1).requires_grad
+
+
+@pytest.mark.parametrize("wrong", [{"window_left": 4.0}, {"sinks": [0.5]}], ids=lambda wrong: next(iter(wrong)))
+def test_an_argument_of_the_wrong_type_is_named(wrong):
+    heads = dict.fromkeys(("query", "key", "value"), torch.ones(1, 1, 2, 4))
+    with pytest.raises((TypeError, RuntimeError), match=next(iter(wrong))):
+        OPERATORS["Attention"](**heads, **wrong)

@@ -93,7 +93,7 @@ class BandWorker {
     }
     for (int64_t tile = key_band; tile < unit.tiles() && round == bands - 1; tile += bands) {
       const float* sums = tile_sums + tile * plan_.tile_floats;
-      write_key_rows(unit, tile, sums, args_.grad_key, scores_by_dots(unit) ? 1 : in_.scale);
+      write_key_rows(unit, tile, sums, args_.grad_key, scale_of_keys(in_, unit));
       write_key_rows(unit, tile, sums + kTile * padded(in_.key), args_.grad_value, 1);
     }
   }

@@ -8,7 +8,7 @@
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
-// Rows of float32. Past the head's width, `columns` holds zeros.
+// Rows of float32. `columns` is the head's width, or that padded with zeros to whole vectors.
 struct Rows {
   const float* data = nullptr;
   int64_t stride = 0;
@@ -45,6 +45,7 @@ inline bool scores_by_dots(const Unit& unit) { return std::min(unit.most_rows(),
 inline float scale_of_queries(const AttentionInputs& in, const Unit& unit) {
   return scores_by_dots(unit) ? in.scale : 1;
 }
+inline float scale_of_keys(const AttentionInputs& in, const Unit& unit) { return scores_by_dots(unit) ? 1 : in.scale; }
 
 // A block's queries, times `scale_of_queries`. They are used in place if they can be and are not `reused`.
 Rows read_queries(const AttentionInputs& in, const Unit& unit, const Block& block, bool reused, float* scratch);

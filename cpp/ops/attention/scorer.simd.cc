@@ -96,7 +96,8 @@ void Scorer::load_keys(const Unit& unit, int64_t tile) {
   if (scores_by_dots(unit)) {
     key_rows_ = read_key_rows(unit, tile, in_.key, false, keys_.get());
   } else {
-    read_transposed(unit.key_rows(in_.key, tile), loaded_keys_, in_.width(), keys_.get(), kTile, in_.scale);
+    read_transposed(unit.key_rows(in_.key, tile), loaded_keys_, in_.width(), keys_.get(), kTile,
+                    scale_of_keys(in_, unit));
   }
 }
 
