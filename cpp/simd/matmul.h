@@ -7,6 +7,9 @@
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
+// The rounding error of one chain of additions grows with its length, and large logits magnify it.
+inline constexpr int64_t kLongestSum = 64;
+
 // C[rows, columns] = A[rows, depth] B[depth, columns], or C += that. C's rows are filled up to a whole vector.
 //
 // A is read one element at a time, so swapping its strides transposes it for free. Each element of the product is
@@ -26,6 +29,11 @@ struct Product {
   Lookahead* lookahead = nullptr;
   // Where B is read just once, each load can ask for the byte this far on, at far less cost than a lookahead's step.
   int64_t b_ahead = 0;
+  // With these, C is a final result: each row is multiplied by its factor, and nothing is written past `columns`.
+  // Only without `accumulate`, and for a depth from 1 to kLongestSum.
+  const float* row_factors = nullptr;
+  // Lets a lone row take its terms in a faster order than that of several rows.
+  bool reorders_lone_row = false;
 
   [[nodiscard]] bool streams() const { return lookahead != nullptr && lookahead->streams(); }
 };
@@ -42,8 +50,8 @@ constexpr int64_t lookahead_steps(int64_t rows, int64_t columns, int64_t depth, 
 }
 
 // C[rows, columns] = A[rows, depth] B[columns, depth]^T, for rows too few to pay for transposing B, or columns too few
-// to fill a vector. A's rows are padded with zeros to whole vectors, and C's are filled up to one. The lookahead steps
-// once per kDotsPerStep columns of kMostDotRows rows.
+// to fill a vector. C's rows are filled up to one. The lookahead steps once per kDotsPerStep columns of kMostDotRows
+// rows.
 inline constexpr int64_t kMostDotRows = 4;
 inline constexpr int64_t kDotsPerStep = 4;
 void multiply_by_rows(const Product& product);

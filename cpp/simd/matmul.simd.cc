@@ -11,14 +11,19 @@ namespace {
 // A register tile holds rows x vectors sums, one row of B and one element of A; without FMA, a product too.
 constexpr int kMostVectors = kRegisters / 8;
 constexpr int kSumRegisters = kRegisters * 3 / 4;
-// The rounding error of one chain of additions grows with its length, and large logits magnify it.
-constexpr int64_t kLongestSum = 64;
+constexpr int kMostVectorsOfShortRow = 4;
 // Each row of A takes a general register.
 constexpr int most_rows(int vectors) { return std::min(8, kSumRegisters / vectors); }
 
-// The form that streams B from memory also takes rows that end within their `last` vector.
+template <int kVectors>
+HWY_INLINE Part last_vector(const Product& p, int64_t column) {
+  return {static_cast<size_t>(std::min(kLanes, p.columns - column - (kVectors - 1) * kLanes))};
+}
+
+// The form that streams B from memory also takes rows that end within their `last` vector, and `factors`.
 template <int kRows, int kVectors, bool kStreams>
-HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, Part last, float* c) {
+HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, Part last, const float* factors,
+                              float* c) {
   Vec sums[kRows][kVectors];
   HWY_UNROLL(8)
   for (int r = 0; r < kRows; ++r) {
@@ -53,6 +58,16 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
   } while (--left != 0);
 
   const int64_t c_stride = p.c_stride;
+  if (kStreams && factors != nullptr) {
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      const Vec factor = splat(factors[r]);
+      HWY_UNROLL(4)
+      for (int v = 0; v + 1 < kVectors; ++v) store(sums[r][v] * factor, c + r * c_stride + v * kLanes);
+      last.store(sums[r][kVectors - 1] * factor, c + r * c_stride + (kVectors - 1) * kLanes);
+    }
+    return;
+  }
   const auto finish = [&](auto accumulate) ORTOPS_INLINE {
     HWY_UNROLL(8)
     for (int r = 0; r < kRows; ++r) {
@@ -72,21 +87,79 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
 
 template <int kRows, int kVectors, bool kStreams>
 HWY_NOINLINE void multiply_strips(const Product& p, int64_t row, int64_t strips, int64_t column) {
-  const Part last{static_cast<size_t>(std::min(kLanes, p.columns - column - (kVectors - 1) * kLanes))};
+  const Part last = last_vector<kVectors>(p, column);
   for (; strips > 0; --strips, row += kRows) {
     if (p.lookahead != nullptr && !(kStreams && p.streams())) p.lookahead->step();
     multiply_tile<kRows, kVectors, kStreams>(p, p.a + row * p.a_row_stride, p.b + column, last,
+                                             p.row_factors == nullptr ? nullptr : p.row_factors + row,
                                              p.c + row * p.c_stride + column);
+  }
+}
+
+// A row by itself has too few sums to hide their latency, so its terms are dealt out to several.
+template <int kVectors>
+HWY_NOINLINE void multiply_lone_row(const Product& p, int64_t column) {
+  constexpr int kChains = 4;
+  Vec sums[kChains][kVectors];
+  HWY_UNROLL(16)
+  for (int i = 0; i < kChains * kVectors; ++i) sums[i / kVectors][i % kVectors] = zeros();
+  const Part last = last_vector<kVectors>(p, column);
+  const int64_t ahead = p.b_ahead;
+  const int64_t depth_stride = p.a_depth_stride;
+  const int64_t b_stride = p.b_stride;
+  const float* a = p.a;
+  const float* b = p.b + column;
+  const auto add_term = [&](Vec(&chain)[kVectors], bool prefetches) ORTOPS_INLINE {
+    const Vec factor = splat(*a);
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) {
+      if (prefetches && v * sizeof(Vec) % kCacheLine == 0)
+        prefetch_line(reinterpret_cast<uintptr_t>(b + v * kLanes) + ahead);
+      chain[v] = hn::MulAdd(factor, v + 1 == kVectors ? last.load(b + v * kLanes) : load(b + v * kLanes), chain[v]);
+    }
+    a += depth_stride;
+    b += b_stride;
+  };
+  const auto add_step = [&](bool prefetches) ORTOPS_INLINE {
+    HWY_UNROLL(8)
+    for (int i = 0; i < kDepthPerStep; ++i) add_term(sums[i % kChains], prefetches);
+  };
+  const bool steps = p.streams();
+  if (p.lookahead != nullptr && !steps) p.lookahead->step();
+  for (int64_t left = p.depth / kDepthPerStep; left > 0; --left) {
+    if (steps) p.lookahead->step();
+    if (ahead != 0) {
+      add_step(true);
+    } else {
+      add_step(false);
+    }
+  }
+  for (int64_t left = p.depth % kDepthPerStep; left > 0; --left) add_term(sums[0], false);
+
+  float* c = p.c + column;
+  HWY_UNROLL(4)
+  for (int v = 0; v < kVectors; ++v, c += kLanes) {
+    const Vec sum = (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]);
+    if (p.row_factors == nullptr) {
+      store(p.accumulate ? sum + load(c) : sum, c);
+    } else {
+      (v + 1 == kVectors ? last : Part{kLanes}).store(sum * splat(*p.row_factors), c);
+    }
   }
 }
 
 // Strips differ by one row at most: a thin last one could not hide the latency of its sums.
 template <int kVectors>
 void multiply_panel(const Product& p, int64_t column) {
+  if (p.rows == 1 && p.reorders_lone_row) {
+    multiply_lone_row<kVectors>(p, column);
+    return;
+  }
   const int64_t strips = ceil_div(p.rows, most_rows(kVectors));
   const int64_t height = ceil_div(p.rows, strips);
   const int64_t tall = p.rows - strips * (height - 1);
-  const bool streams = p.streams() || p.b_ahead != 0 || column + kVectors * kLanes > p.columns;
+  const bool streams =
+      p.streams() || p.b_ahead != 0 || p.row_factors != nullptr || column + kVectors * kLanes > p.columns;
   const auto run = [&](int64_t rows, int64_t row, int64_t count) {
     with_constant<most_rows(kVectors)>(rows, [&](auto k) {
       (streams ? multiply_strips<k(), kVectors, true> : multiply_strips<k(), kVectors, false>)(p, row, count, column);
@@ -130,31 +203,66 @@ HWY_INLINE void partial_dots(const Product& p, const float* a, const float* b, i
       if (ahead != 0) prefetch_line(reinterpret_cast<uintptr_t>(from) + ahead);
       HWY_UNROLL(4)
       for (int64_t r = 0; r < kRows; ++r)
-        sums[r * kAtOnce + i] = hn::MulAdd(load(a + r * a_stride + d), factors, sums[r * kAtOnce + i]);
+        sums[r * kAtOnce + i] = hn::MulAdd(lanes.load(a + r * a_stride + d), factors, sums[r * kAtOnce + i]);
     }
   });
   HWY_UNROLL(16)
   for (int i = 0; i < kAtOnce * kRows; ++i) store(sums[i], dots + (i / kAtOnce * kLanes + i % kAtOnce) * kLanes);
 }
 
+// One short row of A stays in registers, and meets the first `count` rows of B, a multiple of kLanes, one by one.
+template <int kVectors, class Lanes>
+HWY_NOINLINE void multiply_short_dots(const Product& p, const float* a, Lanes last, int64_t count, float* c) {
+  const auto fetch = [&](const float* from, int v) ORTOPS_INLINE {
+    return v + 1 == kVectors ? last.load(from + v * kLanes) : load(from + v * kLanes);
+  };
+  Vec row[kVectors];
+  HWY_UNROLL(4)
+  for (int v = 0; v < kVectors; ++v) row[v] = fetch(a, v);
+  const int64_t ahead = p.b_ahead;
+  const int64_t b_stride = p.b_stride;
+  const float* b = p.b;
+  for (int64_t first = 0; first < count; first += kLanes) {
+    for (int64_t step = 0; step < kLanes / kDotsPerStep && p.lookahead != nullptr; ++step) p.lookahead->step();
+    HWY_ALIGN float dots[kLanes * kLanes];
+    HWY_UNROLL(16)
+    for (int64_t i = 0; i < kLanes; ++i, b += b_stride) {
+      Vec sum = zeros();
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        if (ahead != 0) prefetch_line(reinterpret_cast<uintptr_t>(b + v * kLanes) + ahead);
+        sum = hn::MulAdd(row[v], fetch(b, v), sum);
+      }
+      store(sum, dots + i * kLanes);
+    }
+    store(reduce_each<Plus>(dots), c + first);
+  }
+}
+
 template <int kRows>
 HWY_NOINLINE void multiply_dots(const Product& p, const float* a, float* c) {
   constexpr int kAtOnce = kRows * kDotsPerStep <= kRegisters / 2 ? kDotsPerStep : kDotsPerStep / 2;
-  for (int64_t first = 0; first < p.columns; first += kLanes) {
+  int64_t first = 0;
+  if (kRows == 1 && p.depth > 0 && p.depth <= kMostVectorsOfShortRow * kLanes && p.columns >= kLanes) {
+    first = p.columns / kLanes * kLanes;
+    with_constant<kMostVectorsOfShortRow>(ceil_div(p.depth, kLanes), [&](auto k) {
+      if (p.depth % kLanes == 0) {
+        multiply_short_dots<k()>(p, a, Whole{}, first, c);
+      } else {
+        multiply_short_dots<k()>(p, a, Part{static_cast<size_t>(p.depth % kLanes)}, first, c);
+      }
+    });
+  }
+  for (; first < p.columns; first += kLanes) {
     HWY_ALIGN float dots[kRows * kLanes * kLanes];
     const int64_t count = std::min(kLanes, p.columns - first);
     const float* b = p.b + first * p.b_stride;
-    // Short rows go a vector's worth at a time, or the loop would cost more than they do.
-    if (kRows == 1 && count == kLanes && p.depth <= 4 * kLanes) {
-      for (int64_t step = 0; step < kLanes / kDotsPerStep && p.lookahead != nullptr; ++step) p.lookahead->step();
-      partial_dots<1, kLanes>(p, a, b, kLanes, dots);
-      store(reduce_each<Plus>(dots), c + first);
-      continue;
-    }
     for (int64_t i = 0; i < count; i += kAtOnce) {
       if (p.lookahead != nullptr && i % kDotsPerStep == 0) p.lookahead->step();
       if (i + kAtOnce <= count) {
         partial_dots<kRows, kAtOnce>(p, a, b + i * p.b_stride, kAtOnce, dots + i * kLanes);
+      } else if (2 * (count - i) <= kAtOnce) {
+        partial_dots<kRows, kAtOnce / 2>(p, a, b + i * p.b_stride, count - i, dots + i * kLanes);
       } else {
         partial_dots<kRows, kAtOnce>(p, a, b + i * p.b_stride, count - i, dots + i * kLanes);
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/attention/running_softmax.h"
+#include "simd/matmul.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
@@ -11,9 +12,13 @@ class Finisher {
  public:
   explicit Finisher(const AttentionArgs& args) : args_(args), in_(args.in) {}
 
-  void run(const Unit& unit, const Block& block, const State& state);
+  // `pending` is a block's only product with the values, not done yet. Where it can, it writes the output itself.
+  void run(const Unit& unit, const Block& block, const State& state, const Product* pending = nullptr);
 
  private:
+  [[nodiscard]] bool write_by_product(const Unit& unit, const Block& block, Product product,
+                                      const float* factors) const;
+  void write_from_state(const Unit& unit, const Block& block, const State& state, const float* totals, float* factors);
   const float* mean_of_values(const Unit& unit);
 
   const AttentionArgs& args_;

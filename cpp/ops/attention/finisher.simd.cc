@@ -17,7 +17,7 @@ void write_statistic(const Unit& unit, const Block& block, const float* from, co
 
 }  // namespace
 
-void Finisher::run(const Unit& unit, const Block& block, const State& state) {
+void Finisher::run(const Unit& unit, const Block& block, const State& state, const Product* pending) {
   HWY_ALIGN float sinks[kTile];
   HWY_ALIGN float bases[kTile];
   HWY_ALIGN float totals[kTile];
@@ -39,6 +39,36 @@ void Finisher::run(const Unit& unit, const Block& block, const State& state) {
     store(total, totals + r);
     store(hn::IfThenZeroElse(total == zeros(), share * splat(in_.dropout.scale) / total), factors + r);
   }
+  if (pending == nullptr || !write_by_product(unit, block, *pending, factors)) {
+    if (pending != nullptr) multiply(*pending);
+    write_from_state(unit, block, state, totals, factors);
+  }
+  if (!args_.row_max.present() && !args_.row_sum.present()) return;
+
+  float* maxima = sinks;
+  for (int64_t r = 0; r < block.rows(); ++r) maxima[r] = std::max(sinks[r], state.peaks[r]);
+  for (int64_t r = 0; r < block.rows(); r += kLanes) {
+    store(load(totals + r) * exp_shifted(load(bases + r) - shift_for(load(maxima + r))), totals + r);
+  }
+  write_statistic(unit, block, maxima, args_.row_max);
+  write_statistic(unit, block, totals, args_.row_sum);
+}
+
+bool Finisher::write_by_product(const Unit& unit, const Block& block, Product product, const float* factors) const {
+  static_assert(kTile <= kLongestSum);
+  if (!args_.output.present() || args_.unrounded.present() || block.heads > 1) return false;
+  const Matrix rows = unit.query_rows(args_.output, block, 0);
+  if (!is_plain(rows) || std::count(factors, factors + block.rows(), 0.0F) > 0) return false;
+  product.c = rows.as<float>();
+  product.c_stride = rows.row_stride;
+  product.columns = in_.value_width();
+  product.row_factors = factors;
+  multiply(product);
+  return true;
+}
+
+void Finisher::write_from_state(const Unit& unit, const Block& block, const State& state, const float* totals,
+                                float* factors) {
   for (int64_t r = 0; r < block.rows(); ++r) {
     float* row = state.output + r * state.stride;
     if (totals[r] == 0 && args_.mean_of_hidden_rows) {
@@ -50,15 +80,6 @@ void Finisher::run(const Unit& unit, const Block& block, const State& state) {
   }
   write_query_rows(unit, block, state.output, args_.output, factors);
   write_query_rows(unit, block, state.output, args_.unrounded, factors);
-  if (!args_.row_max.present() && !args_.row_sum.present()) return;
-
-  float* maxima = sinks;
-  for (int64_t r = 0; r < block.rows(); ++r) maxima[r] = std::max(sinks[r], state.peaks[r]);
-  for (int64_t r = 0; r < block.rows(); r += kLanes) {
-    store(load(totals + r) * exp_shifted(load(bases + r) - shift_for(load(maxima + r))), totals + r);
-  }
-  write_statistic(unit, block, maxima, args_.row_max);
-  write_statistic(unit, block, totals, args_.row_sum);
 }
 
 const float* Finisher::mean_of_values(const Unit& unit) {

@@ -94,13 +94,13 @@ class Accumulator {
         plan_(plan),
         tasks_(tasks),
         scorer_(args.in, visibility),
+        finisher_(args),
         query_copies_(plan.blocks_per_task * plan.padded_rows, plan.query_stride),
         values_(kTile, plan.value_stride),
         scores_(plan.padded_rows, kTile) {}
 
-  // Calls `finish(unit, block, state)` for each block.
-  template <class Finish>
-  void run(int64_t index, float* states, const Finish& finish) {
+  // Finishes each block, unless the keys are split.
+  void run(int64_t index, float* states) {
     const auto [unit, blocks, tiles] = describe(index);
     slots_ = blocks.size();
     tiles_ = tiles;
@@ -118,11 +118,13 @@ class Accumulator {
         state.reset(blocks_[slot].rows());
         std::fill_n(state.output, blocks_[slot].rows() * state.stride, 0.0F);
       }
-      finish(unit, blocks_[slot], state);
+      if (plan_.splits == 1 && !(started_[slot] && finishes_at_once())) finisher_.run(unit, blocks_[slot], state);
     }
   }
 
  private:
+  [[nodiscard]] bool finishes_at_once() const { return plan_.splits == 1 && tiles_.size() == 1; }
+
   [[nodiscard]] Task describe(int64_t index) const {
     const auto [unit, blocks] = plan_.group(in_, index / plan_.splits);
     const Range tiles = visibility_.tiles(unit, blocks);
@@ -204,9 +206,14 @@ class Accumulator {
       if (values.data == nullptr) values = read_key_rows(unit, tile, in_.value, reused, values_.get());
       Product weighted = weighted_key_rows(scores_.get(), block.rows(), view.keys, values, state.output, state.stride);
       weighted.accumulate = started;
+      weighted.reorders_lone_row = true;
       weighted.b_ahead = scorer_.bytes_ahead(unit, values);
       weighted.lookahead = &scorer_.lookahead();
-      multiply(weighted);
+      if (finishes_at_once()) {
+        finisher_.run(unit, block, state, &weighted);
+      } else {
+        multiply(weighted);
+      }
     }
   }
 
@@ -227,6 +234,7 @@ class Accumulator {
   const Plan& plan_;
   Tasks& tasks_;
   Scorer scorer_;
+  Finisher finisher_;
   Buffer<float> query_copies_;
   Buffer<float> values_;
   Buffer<float> scores_;
@@ -252,14 +260,8 @@ void attention(const AttentionArgs& args, Threads& threads) {
 
   threads.run(plan.groups() * plan.splits, 2 * product_cycles(in), [&](Tasks& tasks) {
     Accumulator accumulator(args, visibility, plan, tasks);
-    Finisher finisher(args);
     const Buffer<float> own(split ? 0 : task_floats);
-    for (int64_t task = 0; tasks.take(task);) {
-      float* states = split ? &partial[task * task_floats] : own.get();
-      accumulator.run(task, states, [&](const Unit& unit, const Block& block, const State& state) {
-        if (!split) finisher.run(unit, block, state);
-      });
-    }
+    for (int64_t task = 0; tasks.take(task);) accumulator.run(task, split ? &partial[task * task_floats] : own.get());
   });
   if (!split) return;
 

@@ -15,6 +15,9 @@ struct Rows {
   int64_t columns = 0;
 };
 
+// Whether a product can read or write these rows where they lie.
+inline bool is_plain(Matrix rows) { return rows.dtype == DType::kFloat32 && rows.column_stride == 1; }
+
 // A block's rows of a tensor shaped like the queries, to and from scratch with padded rows.
 void read_query_rows(const Unit& unit, const Block& block, const Tensor& from, float* to, float factor = 1);
 void write_query_rows(const Unit& unit, const Block& block, const float* from, const Tensor& to, const float* factors);
@@ -41,11 +44,10 @@ inline Product weighted_key_rows(const float* tile, int64_t rows, Range keys, Ro
 // Whether a unit's scores are dot products with the keys as they lie, or else a product with the keys transposed.
 inline bool scores_by_dots(const Unit& unit) { return std::min(unit.most_rows(), unit.sequence.keys) <= kMostDotRows; }
 
-// The scale goes with the operand that has to be copied anyway: the transposed keys, or else the queries.
-inline float scale_of_queries(const AttentionInputs& in, const Unit& unit) {
-  return scores_by_dots(unit) ? in.scale : 1;
-}
-inline float scale_of_keys(const AttentionInputs& in, const Unit& unit) { return scores_by_dots(unit) ? 1 : in.scale; }
+// The scale goes with the operand that is copied: a few queries, or else the keys.
+inline bool has_few_rows(const Unit& unit) { return unit.most_rows() <= kMostDotRows; }
+inline float scale_of_queries(const AttentionInputs& in, const Unit& unit) { return has_few_rows(unit) ? in.scale : 1; }
+inline float scale_of_keys(const AttentionInputs& in, const Unit& unit) { return has_few_rows(unit) ? 1 : in.scale; }
 
 // A block's queries, times `scale_of_queries`. They are used in place if they can be and are not `reused`.
 Rows read_queries(const AttentionInputs& in, const Unit& unit, const Block& block, bool reused, float* scratch);
@@ -72,8 +74,7 @@ class Scorer {
              float* cap_slopes = nullptr);
 
   [[nodiscard]] Prefetching prefetching(const Unit& unit) const {
-    const bool has_many_rows = unit.most_rows() > kMostDotRows;
-    return has_many_rows && prefetching_ == Prefetching::kWithLoads ? Prefetching::kLookahead : prefetching_;
+    return !has_few_rows(unit) && prefetching_ == Prefetching::kWithLoads ? Prefetching::kLookahead : prefetching_;
   }
   // The `Product::b_ahead` for a tile of the keys or values.
   [[nodiscard]] int64_t bytes_ahead(const Unit& unit, Rows tile) const {

@@ -24,8 +24,6 @@ float euclidean_norm(const float* data, int64_t rows, int64_t columns, int64_t s
   return std::sqrt(hn::ReduceSum(kF, squares));
 }
 
-bool is_plain(Matrix rows) { return rows.dtype == DType::kFloat32 && rows.column_stride == 1; }
-
 Rows padded_rows(const float* scratch, int64_t width) {
   return {scratch, round_up(width, kLanes), round_up(width, kLanes)};
 }
@@ -73,7 +71,7 @@ Rows read_key_rows(const Unit& unit, int64_t tile, const Tensor& from, bool reus
 
 Rows read_queries(const AttentionInputs& in, const Unit& unit, const Block& block, bool reused, float* scratch) {
   const Matrix rows = unit.query_rows(in.query, block, 0);
-  if (is_plain(rows) && !reused && block.heads == 1 && !scores_by_dots(unit))
+  if (is_plain(rows) && !reused && block.heads == 1 && !has_few_rows(unit))
     return {rows.as<float>(), rows.row_stride, in.width()};
   read_query_rows(unit, block, in.query, scratch, scale_of_queries(in, unit));
   return padded_rows(scratch, in.width());
@@ -93,8 +91,11 @@ void Scorer::load_keys(const Unit& unit, int64_t tile) {
   loaded_keys_ = unit.keys_in(tile);
   key_norm_ = -1;
   key_rows_ = {};
-  if (scores_by_dots(unit)) {
+  if (has_few_rows(unit)) {
     key_rows_ = read_key_rows(unit, tile, in_.key, false, keys_.get());
+  } else if (scores_by_dots(unit)) {
+    read_padded(unit.key_rows(in_.key, tile), loaded_keys_, in_.width(), keys_.get(), scale_of_keys(in_, unit));
+    key_rows_ = padded_rows(keys_.get(), in_.width());
   } else {
     read_transposed(unit.key_rows(in_.key, tile), loaded_keys_, in_.width(), keys_.get(), kTile,
                     scale_of_keys(in_, unit));
@@ -163,7 +164,6 @@ void Scorer::multiply_keys(const Unit& unit, const Block& block, const TileView&
   product.b = key_rows_.data + view.span.begin * key_rows_.stride;
   product.b_stride = key_rows_.stride;
   product.columns = std::min(view.span.end, loaded_keys_) - view.span.begin;
-  product.depth = key_rows_.columns;
   product.b_ahead = bytes_ahead(unit, key_rows_);
   multiply_by_rows(product);
 }
