@@ -92,14 +92,39 @@ struct Part {
 
   template <class T>
   HWY_INLINE Vec load(const T* from) const {
-    return widen(hn::LoadN(hn::Rebind<T, FloatTag>(), from, count));
+    // For AVX2, LoadN is a tree of branches, since AMD's manual lets a masked lane fault. ONNX Runtime's own kernels
+    // rely on it not to. The sanitizers do not follow a masked load.
+    if constexpr (HWY_TARGET == HWY_AVX2 && !HWY_IS_ASAN && !HWY_IS_TSAN && std::is_same_v<T, float>) {
+      return hn::MaskedLoad(hn::FirstN(kF, count), kF, from);
+    } else {
+      return widen(hn::LoadN(hn::Rebind<T, FloatTag>(), from, count));
+    }
   }
   template <class T>
   HWY_INLINE void store(Vec value, T* to) const {
-    hn::StoreN(narrow<T>(value), hn::Rebind<T, FloatTag>(), to, count);
+    // For AVX2, StoreN is a masked store, which takes some 20 cycles on AMD's processors.
+    if constexpr (HWY_TARGET != HWY_AVX2) {
+      hn::StoreN(narrow<T>(value), hn::Rebind<T, FloatTag>(), to, count);
+    } else if (count >= kLanes) {
+      Whole::store(value, to);
+    } else {
+      store_by_halves(hn::Rebind<T, FloatTag>(), narrow<T>(value), to);
+    }
   }
   [[nodiscard]] HWY_INLINE Vec within(Vec value, float outside) const {
     return hn::IfThenElse(hn::FirstN(kF, count), value, splat(outside));
+  }
+
+  template <class Tag>
+  HWY_INLINE void store_by_halves(Tag, hn::Vec<Tag> value, hn::TFromD<Tag>* to) const {
+    constexpr hn::Half<Tag> kHalf;
+    auto rest = hn::LowerHalf(kHalf, value);
+    if ((count & hn::MaxLanes(kHalf)) != 0) {
+      hn::StoreU(rest, kHalf, to);
+      rest = hn::UpperHalf(kHalf, value);
+      to += hn::MaxLanes(kHalf);
+    }
+    if constexpr (hn::MaxLanes(kHalf) > 1) store_by_halves(kHalf, rest, to);
   }
 };
 
