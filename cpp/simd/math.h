@@ -65,10 +65,22 @@ HWY_INLINE Vec exp(Vec x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(kF, hn::Min(hn::Max(x, splat(-104)), splat(104))));
 }
 
-// Within 4 ulp for x > 0, and NaN for x < 0. The caller deals with 0.
+// Within 2 ulp for x > 0, and NaN for x < 0. The caller deals with 0, which subnormals count as.
+//
+// x = 2^e (1 + f), with 1 + f within a factor of √2 of 1, gives e ln 2 + f + f² P(f). Highway's form has a division,
+// and twice the instructions.
 HWY_INLINE Vec log_of_nonzero(Vec x) {
-  const Vec regular = hn::IfThenElse(x < splat(kInfinity), hn::Log(kF, x), x);
-  return hn::IfThenElse(x < zeros(), hn::NaN(kF), regular);
+  const auto bits = hn::BitCast(kI, x);
+  const auto exponent = hn::ShiftRight<23>(bits - hn::BitCast(kI, splat(std::numbers::sqrt2_v<float> / 2)));
+  const Vec f = hn::BitCast(kF, bits - hn::ShiftLeft<23>(exponent)) - splat(1);
+  const Vec square = f * f;
+  // A minimax fit, taken in pairs of terms to halve the chain.
+  const auto pair = [&](float low, float high) ORTOPS_INLINE { return hn::MulAdd(f, splat(high), splat(low)); };
+  Vec p = hn::MulAdd(pair(-0.143075258F, 0.0873484686F), square, pair(-0.16570507F, 0.149179742F));
+  p = hn::MulAdd(p, square, pair(-0.250017554F, 0.199620724F));
+  p = hn::MulAdd(p, square, pair(-0.499999911F, 0.333339512F));
+  const Vec log = hn::MulAdd(hn::ConvertTo(kF, exponent), splat(std::numbers::ln2_v<float>), hn::MulAdd(p, square, f));
+  return hn::IfThenElse(x < zeros(), hn::NaN(kF), hn::IfThenElse(x < splat(kInfinity), log, x));
 }
 
 // Within 4 ulp, for any x.

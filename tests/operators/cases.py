@@ -176,6 +176,7 @@ def logits(draw, shape=(6, 37), other=None, gain=2, shift=0, **options):
 
 
 _BANNED = torch.arange(1100) < 1050
+_ALLOWED = torch.arange(6) <= torch.arange(19)[:, None] % 6
 KL_DIV_LOGITS = cases(
     "kl_div_logits",
     logits,
@@ -186,6 +187,8 @@ KL_DIV_LOGITS = cases(
             f"{r}-at-{t}": {"reduction": r, "temperature": t, "shape": (2, 3, 37)} for r in REDUCTIONS for t in (0.3, 4)
         },
         **{f"{list(a)}-with-{list(b)}": {"shape": a, "other": b, "reduction": "mean"} for a, b in _PAIRS},
+        **{f"short-terms-{n}": {"shape": (37, n), "reduction": "none"} for n in (2, 5, 16, 17, 127, 128)},
+        "banned-in-short-rows": {"shape": (19, 6), "teacher": lambda draw: draw.bias(_ALLOWED)},
         "long-terms": {"shape": (3, 2500), "reduction": "none"},
         "sharp": {"gain": 60},
         "far-from-zero": {"shift": 300},

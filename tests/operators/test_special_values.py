@@ -181,6 +181,13 @@ def test_an_impossible_input_costs_infinity_and_a_negative_target_is_nan(dtype, 
     assert ortops.torch.kl_div_logits(input, target) == math.inf
 
 
+def test_the_logarithm_of_a_target_is_right_at_every_magnitude(isa):
+    target = torch.cat([torch.logspace(-30, 30, 50_001), torch.linspace(0.5, 2, 50_001), torch.tensor([math.inf])])
+    terms = ortops.torch.kl_div(torch.zeros_like(target), target, reduction="none")
+    exact = target.double() * target.double().log()
+    torch.testing.assert_close(terms.double(), exact, rtol=2.5 * torch.finfo(torch.float32).eps, atol=0)
+
+
 @pytest.mark.parametrize("case", TYPICAL, ids=str)
 def test_subnormals_among_the_inputs_do_no_harm(case, dtype, isa):
     arguments = case.arguments(Draw(dtype))
