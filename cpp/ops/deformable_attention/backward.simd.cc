@@ -18,8 +18,8 @@ namespace ortops::ORTOPS_ISA {
 namespace {
 
 struct Scatter {
-  const uint64_t* values;  // null if no dot is wanted
-  const uint64_t* sums;    // null if the value gradient is not
+  Corners values = {};  // without addresses if no dot is wanted
+  Corners sums = {};    // or if the value gradient is not
   const float* shares;
   const float* grads;  // padded rows
   float* dots;         // a vector per corner, still to be summed across lanes
@@ -32,6 +32,8 @@ struct Scatter {
 template <class T, int kCorners, bool kDots, bool kSums>
 HWY_NOINLINE void scatter(const Scatter job) {
   for (int64_t q = 0; q < job.queries; ++q) {
+    job.values.look_past(q * job.points, (q + 1) * job.points, kCorners);
+    job.sums.look_past(q * job.points, (q + 1) * job.points, kCorners);
     const float* grad = job.grads + q * round_up(job.channels, kLanes);
     for (int64_t point = q * job.points; point < (q + 1) * job.points; ++point) {
       const T* values[kCorners];
@@ -40,10 +42,9 @@ HWY_NOINLINE void scatter(const Scatter job) {
       Vec dots[kCorners];
       HWY_UNROLL(4)
       for (int corner = 0; corner < kCorners; ++corner) {
-        const int64_t at = corner * job.capacity + point;
-        values[corner] = kDots ? at_address<const T>(job.values[at]) : nullptr;
-        sums[corner] = kSums ? at_address<float>(job.sums[at]) : nullptr;
-        shares[corner] = splat(job.shares[at]);
+        values[corner] = kDots ? job.values.at<const T>(corner, point) : nullptr;
+        sums[corner] = kSums ? job.sums.at<float>(corner, point) : nullptr;
+        shares[corner] = splat(job.shares[corner * job.capacity + point]);
         dots[corner] = zeros();
       }
       for_each_vector(job.channels, [&](int64_t c, [[maybe_unused]] auto lanes) ORTOPS_INLINE {
@@ -64,9 +65,9 @@ HWY_NOINLINE void scatter(const Scatter job) {
 
 template <class T, int kCorners>
 void scatter_wanted(const Scatter& job) {
-  if (job.values == nullptr) {
+  if (job.values.addresses == nullptr) {
     scatter<T, kCorners, false, true>(job);
-  } else if (job.sums == nullptr) {
+  } else if (job.sums.addresses == nullptr) {
     scatter<T, kCorners, true, false>(job);
   } else {
     scatter<T, kCorners, true, true>(job);
@@ -120,15 +121,20 @@ class Worker {
     const int64_t step = Sampler::queries_at_once(in_);
     for (int64_t first = 0; first < in_.queries(); first += step) {
       const int64_t queries = std::min(step, in_.queries() - first);
-      uint64_t* value_rows = wants_dots_ ? addresses_.get() : nullptr;
-      uint64_t* sum_rows = wants_sums ? &addresses_[4 * capacity_] : nullptr;
+      Scatter job{.shares = sampler_.shares(),
+                  .grads = grads_.get(),
+                  .dots = dots_.get(),
+                  .capacity = capacity_,
+                  .points = in_.points(),
+                  .queries = queries,
+                  .channels = in_.channels()};
       sampler_.locate(batch, head, first, queries);
-      if (wants_dots_) sampler_.address(packing_.table(batch, head, copy_.get()), zero_row_.get(), value_rows);
-      if (wants_sums) sampler_.address(sums_table(batch, head), unread_row_.get(), sum_rows);
+      if (wants_dots_)
+        job.values = sampler_.address(packing_.table(batch, head, copy_.get()), zero_row_.get(), addresses_.get());
+      if (wants_sums)
+        job.sums = sampler_.address(sums_table(batch, head), unread_row_.get(), &addresses_[4 * capacity_]);
       read_padded(head_rows(args_.grad, batch, head).at(first), queries, in_.channels(), grads_.get());
       prefetch_rows(args_.grad, batch, head, first + step, first + 2 * step, in_.channels());
-      const Scatter job{value_rows, sum_rows,     sampler_.shares(), grads_.get(),  dots_.get(),
-                        capacity_,  in_.points(), queries,           in_.channels()};
       with_float_type(in_.value.dtype,
                       [&]<class T>(T) { (in_.discrete ? scatter_wanted<T, 1> : scatter_wanted<T, 4>)(job); });
       if (wants_dots_) write_point_gradients(batch, head, first, queries);

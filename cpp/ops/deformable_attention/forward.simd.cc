@@ -20,9 +20,8 @@ constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kPackedBytesPerTask = int64_t{128} << 10;
 
 struct Gather {
-  const uint64_t* addresses;
+  Corners values;
   const float* shares;
-  int64_t capacity;
   int64_t points;
   int64_t queries;
   Matrix output;
@@ -34,14 +33,15 @@ HWY_NOINLINE void gather_channels(const Gather job, int64_t first, Last last) {
   // Separate sums for the corners, while registers allow, hide the latency of the additions.
   constexpr int kSets = std::clamp(8 / kVectors / 2 * 2, 1, kCorners);
   for (int64_t q = 0; q < job.queries; ++q) {
+    if (first == 0) job.values.look_past(q * job.points, (q + 1) * job.points, kCorners);
     Vec sums[kSets][kVectors];
     HWY_UNROLL(16)
     for (int i = 0; i < kSets * kVectors; ++i) sums[i / kVectors][i % kVectors] = zeros();
     for (int64_t point = q * job.points; point < (q + 1) * job.points; ++point) {
       HWY_UNROLL(4)
       for (int corner = 0; corner < kCorners; ++corner) {
-        const T* row = at_address<const T>(job.addresses[corner * job.capacity + point]) + first;
-        const Vec share = splat(job.shares[corner * job.capacity + point]);
+        const T* row = job.values.at<const T>(corner, point) + first;
+        const Vec share = splat(job.shares[corner * job.values.capacity + point]);
         HWY_UNROLL(16)
         for (int v = 0; v < kVectors; ++v) {
           const Vec value = v + 1 < kVectors ? Whole::load(row + v * kLanes) : last.load(row + v * kLanes);
@@ -91,14 +91,10 @@ class Worker {
     const DeformableInputs& in = args_.in;
     const int64_t step = Sampler::queries_at_once(in);
     for (int64_t first = first_query; first < end_query; first += step) {
-      const Gather job{addresses_.get(),
-                       sampler_.shares(),
-                       sampler_.capacity(),
-                       in.points(),
-                       std::min(step, end_query - first),
-                       head_rows(args_.output, batch, head).at(first)};
-      sampler_.locate(batch, head, first, job.queries);
-      sampler_.address(values, zero_row_.get(), addresses_.get());
+      const int64_t queries = std::min(step, end_query - first);
+      sampler_.locate(batch, head, first, queries);
+      const Gather job{sampler_.address(values, zero_row_.get(), addresses_.get()), sampler_.shares(), in.points(),
+                       queries, head_rows(args_.output, batch, head).at(first)};
       prefetch_rows(args_.output, batch, head, first + step, first + 2 * step, in.channels());
       with_float_type(in.value.dtype,
                       [&]<class T>(T) { (in.discrete ? gather<T, 1> : gather<T, 4>)(job, in.channels()); });

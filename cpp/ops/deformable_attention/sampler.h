@@ -50,6 +50,29 @@ class ValuePacking {
   int64_t stride_ = 0;
 };
 
+// Where the corners of some points lie. Those of one corner are `capacity` apart from those of the next.
+struct Corners {
+  static constexpr int64_t kAhead = 8;
+
+  const uint64_t* addresses = nullptr;
+  int64_t capacity = 0;
+  int64_t prefetched_points = 0;  // none where pixels are visited often enough to stay in the cache
+  int64_t prefetched_bytes = 0;
+
+  template <class T>
+  [[nodiscard]] HWY_INLINE T* at(int64_t corner, int64_t point) const {
+    return reinterpret_cast<T*>(addresses[corner * capacity + point]);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  // Asks for the pixels kAhead points on. Asking for all at once would stall, and overflow the few cache sets that one
+  // head's pixels fall into.
+  HWY_INLINE void look_past(int64_t begin, int64_t end, int64_t corners) const {
+    for (int64_t point = begin + kAhead; point < std::min(end + kAhead, prefetched_points); ++point) {
+      for (int64_t corner = 0; corner < corners; ++corner) prefetch(at<void>(corner, point), prefetched_bytes);
+    }
+  }
+};
+
 // Scratch for one thread. Its arrays have one entry per point of the loaded queries; those of the corners are
 // `capacity()` apart, in the order top left, top right, bottom left, bottom right.
 class Sampler {
@@ -62,8 +85,7 @@ class Sampler {
 
   void locate(int64_t batch, int64_t head, int64_t first_query, int64_t queries);
   // The address of each corner in `table`, or `outside` for a corner that does not count.
-  // Where pixels are seldom visited twice, it also asks for their memory.
-  void address(PixelTable table, const void* outside, uint64_t* addresses) const;
+  Corners address(PixelTable table, const void* outside, uint64_t* addresses) const;
 
   // Per corner. A corner that does not count has pixel -1 and share 0.
   [[nodiscard]] const int32_t* pixels() const { return pixels_.get(); }
@@ -92,11 +114,6 @@ class Sampler {
   Buffer<float> shares_;
   Buffer<int32_t> pixels_;
 };
-
-template <class T>
-HWY_INLINE T* at_address(uint64_t address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
 
 }  // namespace ortops::ORTOPS_ISA
 ORTOPS_END_KERNELS

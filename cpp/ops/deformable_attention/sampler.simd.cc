@@ -185,7 +185,7 @@ void Sampler::locate_discrete() {
   }
 }
 
-void Sampler::address(PixelTable table, const void* outside, uint64_t* addresses) const {
+Corners Sampler::address(PixelTable table, const void* outside, uint64_t* addresses) const {
   constexpr hn::Repartition<int64_t, FloatTag> kWide;
   constexpr hn::Repartition<uint32_t, FloatTag> kWords;
   const auto base = hn::Set(kWide, reinterpret_cast<int64_t>(table.data));
@@ -198,13 +198,11 @@ void Sampler::address(PixelTable table, const void* outside, uint64_t* addresses
       hn::StoreU(hn::IfNegativeThenElse(pixel, elsewhere, inside), kWide, reinterpret_cast<int64_t*>(addresses + i));
     }
   }
-  if (packing_pays(in_)) return;
   // The processor follows a longer pixel by itself.
-  const int64_t bytes = std::min(table.pixel_bytes, 4 * kCacheLine);
-  for (int64_t i = 0; i < count_; ++i) {
-    for (int64_t corner = 0; corner < corners(); ++corner)
-      prefetch(at_address<void>(addresses[corner * capacity_ + i]), bytes);
-  }
+  const Corners found{addresses, capacity_, packing_pays(in_) ? 0 : count_,
+                      std::min(table.pixel_bytes, 4 * kCacheLine)};
+  found.look_past(-Corners::kAhead, 0, corners());
+  return found;
 }
 
 }  // namespace ortops::ORTOPS_ISA
