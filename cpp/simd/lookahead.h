@@ -24,13 +24,21 @@ class Lookahead {
   void add(Matrix from, int64_t rows, int64_t columns) {
     if (from.column_stride != 1 || rows <= 0 || count_ == kMostRegions) return;
     const int64_t element = size_of(from.dtype);
-    regions_[count_++] = {from.data, from.row_stride * element, columns * element, rows, ceil_div(rows, steps_)};
+    regions_[count_++] = {from.data,
+                          from.row_stride * element,
+                          columns * element,
+                          rows,
+                          static_cast<uint64_t>(ceil_div(rows * kParts, steps_)),
+                          kParts - 1};
   }
 
   HWY_INLINE void step() {
     for (int64_t i = 0; i < count_; ++i) {
       Region& region = regions_[i];
-      const int64_t rows = std::min(region.rows_left, region.rows_per_step);
+      if (region.rows_left == 0) continue;
+      region.parts_due += region.parts_per_step;
+      const int64_t rows = std::min<int64_t>(region.rows_left, region.parts_due / kParts);
+      region.parts_due %= kParts;
       if (rows == 0) continue;
       if (region.stride == region.bytes) {
         prefetch(region.next, rows * region.bytes);
@@ -48,8 +56,11 @@ class Lookahead {
     int64_t stride;
     int64_t bytes;
     int64_t rows_left;
-    int64_t rows_per_step;
+    uint64_t parts_per_step;
+    uint64_t parts_due;
   };
+  // Of a row. A whole number of rows a step would be done early, and leave the memory idle.
+  static constexpr int64_t kParts = 16;
   static constexpr int64_t kMostRegions = 8;
 
   Region regions_[kMostRegions] = {};

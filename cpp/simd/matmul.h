@@ -40,12 +40,16 @@ struct Product {
 
 void multiply(const Product& product);
 
+// The width of a register tile, and of one that holds a single row.
+inline constexpr int kMostVectors = kRegisters / 8;
+inline constexpr int kMostVectorsOfRow = 4;
+
 // A lookahead steps once for each register tile or, if it streams, after this much of each tile's depth.
 inline constexpr int64_t kDepthPerStep = 8;
 
 // About how many steps that makes.
 constexpr int64_t lookahead_steps(int64_t rows, int64_t columns, int64_t depth, bool streams = false) {
-  return ceil_div(rows, 6) * ceil_div(columns, kLanes * kRegisters / 8) *
+  return ceil_div(rows, 6) * ceil_div(columns, kLanes * (rows == 1 ? kMostVectorsOfRow : kMostVectors)) *
          (streams ? ceil_div(depth, kDepthPerStep) : 1);
 }
 

@@ -9,9 +9,7 @@ namespace ortops::ORTOPS_ISA {
 namespace {
 
 // A register tile holds rows x vectors sums, one row of B and one element of A; without FMA, a product too.
-constexpr int kMostVectors = kRegisters / 8;
 constexpr int kSumRegisters = kRegisters * 3 / 4;
-constexpr int kMostVectorsOfShortRow = 4;
 // Each row of A takes a general register.
 constexpr int most_rows(int vectors) { return std::min(8, kSumRegisters / vectors); }
 
@@ -20,7 +18,7 @@ HWY_INLINE Part last_vector(const Product& p, int64_t column) {
   return {static_cast<size_t>(std::min(kLanes, p.columns - column - (kVectors - 1) * kLanes))};
 }
 
-// The form that streams B from memory also takes rows that end within their `last` vector, and `factors`.
+// The form that streams B from memory also takes rows that end within their `last` vector.
 template <int kRows, int kVectors, bool kStreams>
 HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, Part last, const float* factors,
                               float* c) {
@@ -58,13 +56,19 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
   } while (--left != 0);
 
   const int64_t c_stride = p.c_stride;
-  if (kStreams && factors != nullptr) {
+  if (factors != nullptr) {
     HWY_UNROLL(8)
     for (int r = 0; r < kRows; ++r) {
       const Vec factor = splat(factors[r]);
       HWY_UNROLL(4)
-      for (int v = 0; v + 1 < kVectors; ++v) store(sums[r][v] * factor, c + r * c_stride + v * kLanes);
-      last.store(sums[r][kVectors - 1] * factor, c + r * c_stride + (kVectors - 1) * kLanes);
+      for (int v = 0; v < kVectors; ++v) {
+        float* target = c + r * c_stride + v * kLanes;
+        if (kStreams && v + 1 == kVectors) {
+          last.store(sums[r][v] * factor, target);
+        } else {
+          store(sums[r][v] * factor, target);
+        }
+      }
     }
     return;
   }
@@ -99,7 +103,7 @@ HWY_NOINLINE void multiply_strips(const Product& p, int64_t row, int64_t strips,
 // A row by itself has too few sums to hide their latency, so its terms are dealt out to several.
 template <int kVectors>
 HWY_NOINLINE void multiply_lone_row(const Product& p, int64_t column) {
-  constexpr int kChains = 4;
+  constexpr int kChains = 4 * kVectors <= kSumRegisters ? 4 : 2;
   Vec sums[kChains][kVectors];
   HWY_UNROLL(16)
   for (int i = 0; i < kChains * kVectors; ++i) sums[i / kVectors][i % kVectors] = zeros();
@@ -139,7 +143,8 @@ HWY_NOINLINE void multiply_lone_row(const Product& p, int64_t column) {
   float* c = p.c + column;
   HWY_UNROLL(4)
   for (int v = 0; v < kVectors; ++v, c += kLanes) {
-    const Vec sum = (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]);
+    Vec sum = sums[0][v] + sums[1][v];
+    if constexpr (kChains == 4) sum = sum + (sums[2][v] + sums[3][v]);
     if (p.row_factors == nullptr) {
       store(p.accumulate ? sum + load(c) : sum, c);
     } else {
@@ -151,15 +156,10 @@ HWY_NOINLINE void multiply_lone_row(const Product& p, int64_t column) {
 // Strips differ by one row at most: a thin last one could not hide the latency of its sums.
 template <int kVectors>
 void multiply_panel(const Product& p, int64_t column) {
-  if (p.rows == 1 && p.reorders_lone_row) {
-    multiply_lone_row<kVectors>(p, column);
-    return;
-  }
   const int64_t strips = ceil_div(p.rows, most_rows(kVectors));
   const int64_t height = ceil_div(p.rows, strips);
   const int64_t tall = p.rows - strips * (height - 1);
-  const bool streams =
-      p.streams() || p.b_ahead != 0 || p.row_factors != nullptr || column + kVectors * kLanes > p.columns;
+  const bool streams = p.streams() || p.b_ahead != 0 || column + kVectors * kLanes > p.columns;
   const auto run = [&](int64_t rows, int64_t row, int64_t count) {
     with_constant<most_rows(kVectors)>(rows, [&](auto k) {
       (streams ? multiply_strips<k(), kVectors, true> : multiply_strips<k(), kVectors, false>)(p, row, count, column);
@@ -169,10 +169,12 @@ void multiply_panel(const Product& p, int64_t column) {
   if (tall < strips) run(height - 1, tall * height, strips - tall);
 }
 
-template <int kVectors>
+using Panel = void (*)(const Product& p, int64_t column);
+
+template <Panel kPanel>
 void multiply_in_runs(const Product& p, int64_t column) {
   if (p.depth <= kLongestSum) {
-    multiply_panel<kVectors>(p, column);
+    kPanel(p, column);
     return;
   }
   const int64_t run_depth = ceil_div(p.depth, ceil_div(p.depth, kLongestSum));
@@ -181,7 +183,18 @@ void multiply_in_runs(const Product& p, int64_t column) {
     run.a = p.a + begin * p.a_depth_stride;
     run.b = p.b + begin * p.b_stride;
     run.depth = std::min(run_depth, p.depth - begin);
-    multiply_panel<kVectors>(run, column);
+    kPanel(run, column);
+  }
+}
+
+// Calls `body(vectors, column)` for panels of up to kMost vectors. Like strips, the last two share what is left.
+template <int kMost, class Body>
+HWY_INLINE void for_each_panel(int64_t columns, const Body& body) {
+  for (int64_t column = 0; column < columns;) {
+    const int64_t left = ceil_div(columns - column, kLanes);
+    const int64_t vectors = left > kMost && left < int64_t{2} * kMost ? (left + 1) / 2 : std::min<int64_t>(left, kMost);
+    with_constant<kMost>(vectors, [&](auto k) { body(k, column); });
+    column += vectors * kLanes;
   }
 }
 
@@ -243,9 +256,9 @@ template <int kRows>
 HWY_NOINLINE void multiply_dots(const Product& p, const float* a, float* c) {
   constexpr int kAtOnce = kRows * kDotsPerStep <= kRegisters / 2 ? kDotsPerStep : kDotsPerStep / 2;
   int64_t first = 0;
-  if (kRows == 1 && p.depth > 0 && p.depth <= kMostVectorsOfShortRow * kLanes && p.columns >= kLanes) {
+  if (kRows == 1 && p.depth > 0 && p.depth <= kMostVectorsOfRow * kLanes && p.columns >= kLanes) {
     first = p.columns / kLanes * kLanes;
-    with_constant<kMostVectorsOfShortRow>(ceil_div(p.depth, kLanes), [&](auto k) {
+    with_constant<kMostVectorsOfRow>(ceil_div(p.depth, kLanes), [&](auto k) {
       if (p.depth % kLanes == 0) {
         multiply_short_dots<k()>(p, a, Whole{}, first, c);
       } else {
@@ -288,14 +301,12 @@ void multiply(const Product& p) {
       std::fill_n(p.c + r * p.c_stride, round_up(p.columns, kLanes), 0.0F);
     return;
   }
-  for (int64_t column = 0; column < p.columns;) {
-    const int64_t left = ceil_div(p.columns - column, kLanes);
-    // Likewise, the last two panels share what is left.
-    const int64_t vectors = left > kMostVectors && left < int64_t{2} * kMostVectors
-                                ? (left + 1) / 2
-                                : std::min<int64_t>(left, kMostVectors);
-    with_constant<kMostVectors>(vectors, [&](auto k) { multiply_in_runs<k()>(p, column); });
-    column += vectors * kLanes;
+  if (p.rows == 1 && p.reorders_lone_row) {
+    for_each_panel<kMostVectorsOfRow>(
+        p.columns, [&](auto k, int64_t column) { multiply_in_runs<multiply_lone_row<k()>>(p, column); });
+  } else {
+    for_each_panel<kMostVectors>(p.columns,
+                                 [&](auto k, int64_t column) { multiply_in_runs<multiply_panel<k()>>(p, column); });
   }
 }
 

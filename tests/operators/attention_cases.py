@@ -84,6 +84,7 @@ SIZES = {
     **{f"decode-width-{d}": {"q": 1, "k": 150, "d": d, "dv": d + 1} for d in (5, 20, 63, 129)},
     "decode-prefetched": {"b": 3, "h": 4, "q": 1, "k": 500, "d": 24},
     **{f"few-keys-{k}": {"h": 4, "kv": 2, "q": 75, "k": k, "d": 33, "scale": 0.3} for k in (2, 4, 5)},
+    **{f"one-tile-BSHD-{d}": {"h": 3, "q": 13, "k": 12, "d": d, "layout": "BSHD"} for d in (3, 13, 32, 39)},
     "many-short-heads": {"b": 9, "h": 8, "q": 49, "d": 24, "attn_mask": padding(49, *range(0, 49, 6))},
     "decode-causal": {"b": 1, "h": 4, "kv": 1, "q": 3, "k": 1600, **CACHE, "sinks": sinks(4), **DROP},
     "decode-window": {"b": 1, "q": 2, "k": 2100, **CACHE, "window": (100, 0), "alibi_slopes": slopes(2)},
