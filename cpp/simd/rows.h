@@ -37,6 +37,8 @@ HWY_INLINE Vec reduce_each(const float* vectors, int64_t count = kMost) {
 }
 
 struct Row {
+  static constexpr int kChains = 1;
+
   int64_t first;
   int64_t length;
 
@@ -56,6 +58,9 @@ struct Row {
 
 template <class Lanes>
 struct Columns {
+  // Sums that take turns, as the lanes of a row do. In a single one, a dominant term would swallow all that follow.
+  static constexpr int kChains = 4;
+
   int64_t first;
   int64_t length;
   int64_t stride;
@@ -75,6 +80,8 @@ struct Columns {
 // A few lines whose elements alternate. A step takes as many rounds of them as fit a vector.
 class Interleaved {
  public:
+  static constexpr int kChains = 2;
+
   HWY_INLINE Interleaved(int64_t length, int64_t lines)
       : size_(length * lines), rounds_(kLanes / lines), width_(rounds_ * lines), steps_(ceil_div(size_, width_)) {
     const auto next = hn::Iota(kI, 0) + hn::Set(kI, static_cast<int32_t>(lines));
@@ -156,9 +163,17 @@ HWY_INLINE Vec sum_along(const Line& line, const Term& term) {
   BlockSum sum;
   const int64_t steps = line.steps();
   for (int64_t begin = 0; begin < steps; begin += BlockSum::kSteps) {
-    Vec block = zeros();
-    line.each(begin, std::min(steps, begin + BlockSum::kSteps),
-              [&](int64_t i, auto lanes) ORTOPS_INLINE { block = block + lanes.within(term(i, lanes), 0); });
+    Vec chains[Line::kChains];
+    for (Vec& chain : chains) chain = zeros();
+    line.each(begin, std::min(steps, begin + BlockSum::kSteps), [&](int64_t i, auto lanes) ORTOPS_INLINE {
+      const Vec next = chains[0] + lanes.within(term(i, lanes), 0);
+      HWY_UNROLL(4)
+      for (int k = 1; k < Line::kChains; ++k) chains[k - 1] = chains[k];
+      chains[Line::kChains - 1] = next;
+    });
+    Vec block = chains[0];
+    HWY_UNROLL(4)
+    for (int k = 1; k < Line::kChains; ++k) block = block + chains[k];
     if (steps <= BlockSum::kSteps) return line.across_lanes(block, Plus());
     sum.add(block);
   }

@@ -175,6 +175,11 @@ def logits(draw, shape=(6, 37), other=None, gain=2, shift=0, **options):
     return {"student": student, "teacher": teacher, **options}
 
 
+def _confident(classes, peak):
+    """Each of the other classes weighs just under half an ulp of the first."""
+    return lambda draw: draw.leaf(peak * (torch.arange(classes) == 0)[None])
+
+
 _BANNED = torch.arange(1100) < 1050
 _ALLOWED = torch.arange(6) <= torch.arange(19)[:, None] % 6
 KL_DIV_LOGITS = cases(
@@ -189,6 +194,7 @@ KL_DIV_LOGITS = cases(
         **{f"{list(a)}-with-{list(b)}": {"shape": a, "other": b, "reduction": "mean"} for a, b in _PAIRS},
         **{f"short-terms-{n}": {"shape": (37, n), "reduction": "none"} for n in (2, 5, 16, 17, 127, 128)},
         "banned-in-short-rows": {"shape": (19, 6), "teacher": lambda draw: draw.bias(_ALLOWED)},
+        **{f"confident-{n}": {"student": _confident(n, 16.7), "teacher": _confident(n, 16.6)} for n in (32, 64, 128)},
         "long-terms": {"shape": (3, 2500), "reduction": "none"},
         "sharp": {"gain": 60},
         "far-from-zero": {"shift": 300},

@@ -41,7 +41,7 @@ inline Product weighted_key_rows(const float* tile, int64_t rows, Range keys, Ro
           .accumulate = true};
 }
 
-// Whether a unit's scores are dot products with the keys as they lie, or else a product with the keys transposed.
+// Whether a unit's scores are dot products with the keys' rows, or else a product with the keys transposed.
 inline bool scores_by_dots(const Unit& unit) { return std::min(unit.most_rows(), unit.sequence.keys) <= kMostDotRows; }
 
 // The scale goes with the operand that is copied: a few queries, or else the keys.
