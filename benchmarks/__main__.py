@@ -27,7 +27,7 @@ def _jobs(section: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
             for case in family.CASES if section == "operators" else family.SWEEP:
                 yield case.name, functools.partial(contest.measure, case)
     elif section == "avx2":
-        if "avx2" in _native.instruction_sets():
+        if _native.instruction_set() == "avx512":
             cases = (case for family in families for case in family.CASES if "training" not in case.name)
             yield from ((case.name, functools.partial(contest.measure_with_avx2, case)) for case in cases)
     elif section == "models":

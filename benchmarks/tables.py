@@ -69,6 +69,14 @@ def _operators(rows: Sequence[Row], facts: Row) -> str:
     return table(("Job", "ortops, ms", "Fastest peer, ms", ratio, "Share of peak"), map(cells, rows))
 
 
+def _avx2(rows: Sequence[Row], facts: Row) -> str:
+    return (
+        _operators(rows, facts)
+        if rows
+        else f"This run has no such rows: it used `{facts['instruction_set']}` throughout."
+    )
+
+
 def _model(row: Row) -> str:
     return str(row["name"].split(",")[0])
 
@@ -168,7 +176,7 @@ def _growth(rows: Sequence[Row], _: Row) -> str:
 _SECTIONS: dict[str, Callable[[Sequence[Row], Row], str]] = {
     "operators": _operators,
     "sweep": _operators,
-    "avx2": _operators,
+    "avx2": _avx2,
     "models": _models,
     "training": _training,
     "threads": _threads,
