@@ -24,12 +24,8 @@ class Lookahead {
   void add(Matrix from, int64_t rows, int64_t columns) {
     if (from.column_stride != 1 || rows <= 0 || count_ == kMostRegions) return;
     const int64_t element = size_of(from.dtype);
-    regions_[count_++] = {from.data,
-                          from.row_stride * element,
-                          columns * element,
-                          rows,
-                          static_cast<uint64_t>(ceil_div(rows * kParts, steps_)),
-                          kParts - 1};
+    regions_[count_++] = {from.data, from.row_stride * element,       columns * element,
+                          rows,      ceil_div(rows * kParts, steps_), kParts - 1};
   }
 
   HWY_INLINE void step() {
@@ -37,7 +33,7 @@ class Lookahead {
       Region& region = regions_[i];
       if (region.rows_left == 0) continue;
       region.parts_due += region.parts_per_step;
-      const int64_t rows = std::min<int64_t>(region.rows_left, region.parts_due / kParts);
+      const int64_t rows = std::min(region.rows_left, region.parts_due / kParts);
       region.parts_due %= kParts;
       if (rows == 0) continue;
       if (region.stride == region.bytes) {
@@ -56,8 +52,8 @@ class Lookahead {
     int64_t stride;
     int64_t bytes;
     int64_t rows_left;
-    uint64_t parts_per_step;
-    uint64_t parts_due;
+    int64_t parts_per_step;
+    int64_t parts_due;
   };
   // Of a row. A whole number of rows a step would be done early, and leave the memory idle.
   static constexpr int64_t kParts = 16;

@@ -94,7 +94,7 @@ struct Part {
   HWY_INLINE Vec load(const T* from) const {
     // For AVX2, LoadN is a tree of branches, since AMD's manual lets a masked lane fault, and under QEMU it does.
     // Within a page it cannot. The sanitizers do not follow a masked load.
-    if constexpr (HWY_TARGET == HWY_AVX2 && !HWY_IS_ASAN && !HWY_IS_TSAN && std::is_same_v<T, float>) {
+    if constexpr (HWY_TARGET == HWY_AVX2 && !HWY_IS_SANITIZER && std::is_same_v<T, float>) {
       constexpr uintptr_t kPage = 4096;
       if (HWY_LIKELY(reinterpret_cast<uintptr_t>(from) % kPage <= kPage - sizeof(Vec)))
         return hn::MaskedLoad(hn::FirstN(kF, count), kF, from);
