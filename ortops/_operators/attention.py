@@ -31,10 +31,11 @@ def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, An
 
     scale = g.choose(
         attributes["default_scale"],
-        lambda: g.Reciprocal(g.Sqrt(g.float32(g.Max(g.size(query, 3), 1)))),
+        lambda: _default_scale(g, query, _known_size(inputs, attributes, "query", 3)),
         lambda: g.value(attributes["scale"]),
     )
-    product = g.MatMul(g.Mul(query, scale), g.Transpose(key, perm=(0, 1, 3, 2)))
+    # Scaled afterwards, as in the formula: large logits would magnify the rounding of scaled queries.
+    product = g.Mul(g.MatMul(query, g.Transpose(key, perm=(0, 1, 3, 2))), scale)
     cap = attributes["softcap"]
     scores = g.choose(cap, lambda: g.Mul(g.Tanh(g.Div(product, cap)), cap), lambda: product)
     penalty = _penalty(g, inputs, attributes, g.size(query, 2), g.size(key, 2))
@@ -56,11 +57,23 @@ def _zero(g: Builder) -> Value:
     return g.constant(np.zeros((1, 1, 1, 1), np.float32))
 
 
+def _known_size(inputs: Mapping[str, Any], attributes: Mapping[str, Any], name: str, axis: int) -> int | None:
+    """An input's length along an axis of [B, H, S, D], if the graph fixes it."""
+    shape = inputs[name].shape
+    size = None if shape is None else shape[attributes[f"{name}_perm"][axis]]
+    return size if isinstance(size, int) else None
+
+
 def _same_heads(inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> bool:
-    if inputs["query"].shape is None or inputs["key"].shape is None:
-        return False
-    query, key = (inputs[name].shape[attributes[f"{name}_perm"][1]] for name in ("query", "key"))
-    return isinstance(query, int) and query == key
+    query, key = (_known_size(inputs, attributes, name, 1) for name in ("query", "key"))
+    return query is not None and query == key
+
+
+def _default_scale(g: Builder, query: Value, width: int | None) -> Value:
+    """A constant where it can be, which engines fold into the product."""
+    if width is not None:
+        return g.value(1 / math.sqrt(max(width, 1)))
+    return g.Reciprocal(g.Sqrt(g.float32(g.Max(g.size(query, 3), 1))))
 
 
 def _penalty(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.operators.case import evaluate, in_float64, learned
+from tests.operators.case import Trial, evaluate, in_float64, learned
 from tests.operators.cases import CASES, TYPICAL
 from tests.support.accuracy import DTYPES
 from tests.support.front_ends import Bodies, Lowered, Recorder, plain_forms
@@ -35,6 +35,16 @@ def test_standard_onnx(case, dtype, form):
     expected = trial.expected["output"]
     with torch.no_grad(), form():
         expected.check(trial.function(**trial.arguments))
+
+
+@pytest.mark.parametrize("form", [Bodies, Lowered])
+def test_standard_onnx_keeps_large_equal_logits_equal(form):
+    """Every key gives the same whole number in any order of summing, unless the query is rounded first."""
+    product = 45045
+    query = torch.tensor([[n for n in range(1, product + 1) if product % n == 0]], dtype=torch.float32)
+    arguments = {"query": query, "key": torch.diag(product // query[0]), "value": torch.eye(query.numel())}
+    with form():
+        Trial("attention", arguments).check_forward()
 
 
 @pytest.mark.parametrize(("case", "dtype"), _TRIALS)
