@@ -7,12 +7,17 @@ import errno
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from ortops._files.signals import uninterrupted, unwinding_on_signals
 
-def check_writable(path: str | os.PathLike[str]) -> None:
+_OPEN_FILES = Path("/proc/self/fd")
+
+
+def check_replaceable(path: str | os.PathLike[str]) -> None:
     """Raise now, before any long work, if `atomic_write` could not make this file."""
     target = Path(path)
     with _blaming(target):
@@ -34,24 +39,62 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
     A link at `path` is replaced, never written through: a download cache shares the file behind it.
     """
-    check_writable(path)
-    target = Path(path)
+    check_replaceable(path)
+    with drafting(Path(path)) as draft:
+        yield draft.stream
+        draft.flush_to_disk()
+        draft.publish(Path(path))
+
+
+class Draft:
+    """A file that is still being written."""
+
+    def __init__(self, stream: BinaryIO, temporary: Path) -> None:
+        self.stream, self._temporary = stream, temporary
+
+    def flush_to_disk(self) -> None:
+        self.stream.flush()
+        os.fsync(self.stream.fileno())
+
+    def publish(self, path: Path) -> None:
+        """Put the flushed file at `path`, in one step."""
+        with uninterrupted():
+            if not self._temporary.exists():
+                self._give_a_name()
+            self._temporary.replace(path)
+
+    def _give_a_name(self) -> None:
+        try:
+            # With a descriptor Python calls linkat, which follows the link. The absolute path ignores its value.
+            os.link(_OPEN_FILES / str(self.stream.fileno()), self._temporary, src_dir_fd=self.stream.fileno())
+        except OSError:  # no hard links here
+            with self._temporary.open("xb") as copy:
+                os.fchmod(copy.fileno(), stat.S_IMODE(os.fstat(self.stream.fileno()).st_mode))
+                self.stream.seek(0)
+                shutil.copyfileobj(self.stream, copy)
+                Draft(copy, self._temporary).flush_to_disk()
+
+
+@contextlib.contextmanager
+def drafting(target: Path) -> Iterator[Draft]:
+    """A new file in the folder of `target`, with its permissions, which vanishes unless it is published."""
     temporary = target.with_name(f".ortops-{secrets.token_hex(8)}.tmp")
-    try:
-        with _blaming(target):
-            with temporary.open("xb") as stream:
+    with unwinding_on_signals(), _blaming(target):
+        try:
+            with _open_unnamed(target.parent) or temporary.open("xb") as stream:
                 if _is_own_file(target):
-                    shutil.copymode(target, temporary)
-                yield stream
-                flush_to_disk(stream)
-            temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+                    os.fchmod(stream.fileno(), stat.S_IMODE(target.stat().st_mode))
+                yield Draft(stream, temporary)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
-def flush_to_disk(stream: BinaryIO) -> None:
-    stream.flush()
-    os.fsync(stream.fileno())
+def _open_unnamed(folder: Path) -> BinaryIO | None:
+    """On Linux a file can do without a name at first, so that not even SIGKILL leaves it behind."""
+    if (unnamed := getattr(os, "O_TMPFILE", None)) is not None and _OPEN_FILES.is_dir():
+        with contextlib.suppress(OSError):
+            return os.fdopen(os.open(folder, unnamed | os.O_RDWR, 0o666), "r+b")
+    return None
 
 
 def _is_own_file(path: Path) -> bool:

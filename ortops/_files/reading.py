@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from ortops._files.foreign_types import with_types_set_aside
 from ortops._files.tensors import SMALL_BYTES, bytes_of, forget_location, map_tensors, stored_at, tensors_of
 from ortops._operators.bodies import root_graphs
 from ortops._text import first_cause
@@ -101,8 +102,10 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         raise ValueError(f"{label} has sparse initializers or training_info, which ortops cannot keep")
     try:
         with _silenced(logging.getLogger(ir.serde.__name__)):
-            model = ir.serde.deserialize_model(proto)
+            model = ir.serde.deserialize_model(with_types_set_aside(proto))
     except (ir.serde.SerdeError, ValueError) as error:
+        if _is_unsupported(error):
+            raise ValueError(f"{label} holds what ortops cannot keep: {first_cause(error).split('.')[0]}") from error
         raise ValueError(f"{label} is not a valid ONNX model: {first_cause(error)}") from error
     # The standard domain has two names. onnx-ir settles on one for the nodes, but not for the imports.
     for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
@@ -114,6 +117,10 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
     _check_connected(model, label)
     _sort(model, label)
     return model
+
+
+def _is_unsupported(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, NotImplementedError) or _is_unsupported(error.__cause__))
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from ortops._operators.bodies import root_graphs
 
 # Smaller tensors always stay in the model file: shape inference cannot read external ones.
 SMALL_BYTES = 1024
+_LONGEST_LIST = 2**17
 
 
 def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
@@ -38,6 +39,25 @@ def tensors_of(model: ir.Model) -> list[ir.TensorProtocol]:
         return tensor
 
     map_tensors(model, note)
+    return found
+
+
+def tensors_read_on_loading(model: ir.Model) -> list[ir.TensorProtocol]:
+    """The tensors that shape inference or a kernel may read from the model file itself, whatever their size."""
+    # Sizes, axes and pads are lists of integers. Constant folding and functions hide which lists end up as such.
+    found = [
+        tensor
+        for tensor in tensors_of(model)
+        if tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32)
+        and len(tensor.shape) <= 1
+        and tensor.size <= _LONGEST_LIST
+    ]
+    for node in (node for graph in root_graphs(model) for node in graph.all_nodes() if node.op_type != "Constant"):
+        for attribute in (attribute for attribute in node.attributes.values() if not attribute.is_ref()):
+            if attribute.type == ir.AttributeType.TENSOR:
+                found.append(attribute.value)
+            elif attribute.type == ir.AttributeType.TENSORS:
+                found.extend(attribute.value)
     return found
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import os
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
 
-from ortops._files.atomic import atomic_write, check_writable, flush_to_disk
+from ortops._files.atomic import atomic_write, check_replaceable, drafting
+from ortops._files.data_files import own_data_files, publish_pair, remove
+from ortops._files.foreign_types import restore_types
 from ortops._files.reading import DATA_FILES, MODEL_FILE
 from ortops._files.tensors import (
     SMALL_BYTES,
@@ -20,8 +22,9 @@ from ortops._files.tensors import (
     stored_at,
     tensor_protos,
     tensors_of,
+    tensors_read_on_loading,
 )
-from ortops._text import first_cause
+from ortops._text import first_cause, printable
 
 _LIMIT = onnx.checker.MAXIMUM_PROTOBUF
 # Offsets in a data file are multiples of a page, so that a runtime can map the weights instead of copying them.
@@ -30,14 +33,26 @@ _PAGE = 4096
 _LeftOut = list[tuple[onnx.TensorProto, ir.TensorProtocol]]
 
 
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise now, before any long work, if a model could not be written to `path` and loaded from there."""
+    name = os.fspath(path)
+    if any("\ud800" <= character <= "\udfff" for character in name):
+        raise ValueError(f"cannot write {printable(name)}: ONNX Runtime cannot open a path that is not UTF-8")
+    check_replaceable(path)
+    suffix = Path(name).suffix
+    if name.lower().endswith(".ort"):
+        raise ValueError(f"cannot write {name}: ONNX Runtime would take it for its own .ort format; end it in .onnx")
+    if onnx.serialization.registry.get_format_from_file_extension(suffix) not in (None, "protobuf"):
+        raise ValueError(f"cannot write {name}: onnx.load would take a {suffix} file for text; end it in .onnx")
+
+
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all of its weights inside."""
     proto, left_out = _skeleton(model)
     if not _fits(proto, left_out):
         raise ValueError("the model is over 2 GB, more than a ModelProto can hold; pass `output` to write it to a file")
     for stub, tensor in left_out:
-        forget_location(stub)
-        stub.raw_data = bytes_of(tensor)
+        _fill(stub, tensor)
     return proto
 
 
@@ -45,7 +60,7 @@ def save_model(model: ir.Model, path: str | os.PathLike[str], *, external_data: 
     """Write `model` atomically, and return the data file written beside it, if any. `model` stays usable.
 
     The weights go into `<path>.data` if that is asked for, or they came from external data or do not fit into 2 GB.
-    A data file that the model was read from is never written to; a model that replaces its own file goes on using it.
+    No file that another model uses is written to; a model that replaces its own file goes on using its data file.
     """
     check_writable(path)
     target = Path(path)
@@ -55,15 +70,15 @@ def save_model(model: ir.Model, path: str | os.PathLike[str], *, external_data: 
         raise ValueError(f"cannot write {target}: it holds the weights of the input")
     if target.resolve() == model.meta.get(MODEL_FILE):
         left_out = _keep_in_place(target.parent.resolve(), left_out)
-    if not external_data and not _files_behind(left_out) and _fits(proto, left_out):
-        with atomic_write(target) as stream:
-            _write_inline(stream, proto, left_out)
-        return None
-    protected.add(model.meta.get(MODEL_FILE))
-    names = (target.with_name(f"{target.name}{f'.{n}' if n else ''}.data") for n in itertools.count())
-    data_file = next(name for name in names if name.resolve() not in protected)
-    _write_external(target, data_file, proto, left_out)
-    return data_file
+    if source := model.meta.get(MODEL_FILE):
+        protected.add(source)
+    if external_data or _files_behind(left_out) or not _fits(proto, left_out):
+        return _write_external(target, proto, left_out, protected)
+    outdated = own_data_files(target) - protected
+    with atomic_write(target) as stream:
+        _write_inline(stream, proto, left_out)
+    remove(outdated)
+    return None
 
 
 def _files_behind(left_out: _LeftOut) -> set[Path]:
@@ -74,13 +89,14 @@ def _files_behind(left_out: _LeftOut) -> set[Path]:
 def _skeleton(model: ir.Model) -> tuple[onnx.ModelProto, _LeftOut]:
     """The model with a stub for each large tensor, and each stub with the tensor that it stands for."""
     originals = tensors_of(model)
+    needed = {id(tensor) for tensor in tensors_read_on_loading(model)}
     numbers = itertools.count()
 
     def stub(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         number = next(numbers)
-        return (
-            stored_at(tensor, str(number), 0) if isinstance(tensor, ir.ExternalTensor) or _is_large(tensor) else tensor
-        )
+        if isinstance(tensor, ir.ExternalTensor) or _is_large(tensor):
+            return stored_at(tensor, str(number), 0)
+        return tensor
 
     try:
         map_tensors(model, stub)
@@ -90,8 +106,20 @@ def _skeleton(model: ir.Model) -> tuple[onnx.ModelProto, _LeftOut]:
     finally:
         restored = iter(originals)
         map_tensors(model, lambda _: next(restored))
-    stubs = filter(onnx.external_data_helper.uses_external_data, tensor_protos(proto))
-    return proto, [(stub, originals[int(stub.external_data[0].value)]) for stub in stubs]
+    restore_types(proto)
+    left_out = []
+    for placeholder in list(filter(onnx.external_data_helper.uses_external_data, tensor_protos(proto))):
+        tensor = originals[int(placeholder.external_data[0].value)]
+        if id(tensor) in needed:
+            _fill(placeholder, tensor)
+        else:
+            left_out.append((placeholder, tensor))
+    return proto, left_out
+
+
+def _fill(stub: onnx.TensorProto, tensor: ir.TensorProtocol) -> None:
+    forget_location(stub)
+    stub.raw_data = bytes_of(tensor)
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:
@@ -146,25 +174,38 @@ def _keep_in_place(folder: Path, left_out: _LeftOut) -> _LeftOut:
     """Point the stubs at the data files that are in `folder` already, and return the others."""
     others = []
     for stub, tensor in left_out:
-        if isinstance(tensor, ir.ExternalTensor) and Path(tensor.path).is_relative_to(folder):
-            _point(stub, Path(tensor.path).relative_to(folder).as_posix(), tensor.offset or 0, tensor.nbytes)
+        if isinstance(tensor, ir.ExternalTensor) and (location := _location_in(folder, Path(tensor.path))):
+            _point(stub, location, tensor.offset or 0, tensor.nbytes)
         else:
             others.append((stub, tensor))
     return others
 
 
-def _write_external(target: Path, data_file: Path, proto: onnx.ModelProto, left_out: _LeftOut) -> None:
-    # Both files are complete on disk before either takes its place, the data first.
-    with atomic_write(target) as stream, atomic_write(data_file) as data:
-        for stub, tensor in left_out:
+def _location_in(folder: Path, file: Path) -> str | None:
+    location = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else None
+    return location if location and not PureWindowsPath(location).anchor else None
+
+
+def _write_external(target: Path, proto: onnx.ModelProto, left_out: _LeftOut, protected: set[Path]) -> Path:
+    offsets: list[int] = []
+
+    def model_naming(location: str) -> bytes:
+        for (stub, tensor), offset in zip(left_out, offsets, strict=True):
+            _point(stub, location, offset, tensor.nbytes)
+        content: bytes = proto.SerializeToString()
+        return content
+
+    with drafting(target) as draft:
+        data = draft.stream
+        for _, tensor in left_out:
             data.write(bytes(-data.tell() % _PAGE))
-            _point(stub, data_file.name, data.tell(), tensor.nbytes)
+            offsets.append(data.tell())
             if isinstance(tensor, ir.ExternalTensor):
                 tensor.tofile(data)
             else:
                 data.write(bytes_of(tensor))
-        stream.write(proto.SerializeToString())
-        flush_to_disk(stream)
+        draft.flush_to_disk()
+        return publish_pair(target, draft, model_naming, protected)
 
 
 def _point(stub: onnx.TensorProto, location: str, offset: int, length: int) -> None:
