@@ -7,8 +7,8 @@ from collections import Counter
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
 
-from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import blaming, operands
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import blaming, operands
 from ortops._operators.bodies import our_nodes, root_graphs, standard_form, why_library_is_needed
 from ortops._operators.builder import Builder
 from ortops._operators.signature import DOMAIN, MIN_OPSET

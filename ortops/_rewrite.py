@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ortops._files import check_writable, load_model, save_model, to_proto
 from ortops._fusion import fuse_model
-from ortops._fusion.report import Report
+from ortops._fusion.editing.report import Report
 from ortops._lowering import lower_model
 
 _Result = TypeVar("_Result")

@@ -9,7 +9,7 @@ import pytest
 
 import ortops
 from ortops._fusion import Report, fuse_model
-from ortops._fusion.report import Fused, NearMiss
+from ortops._fusion.editing.report import Fused, NearMiss
 from tests.fusion.graphs import (
     POSITIONS,
     PRODUCT,

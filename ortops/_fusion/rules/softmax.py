@@ -7,14 +7,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortops._fusion import dropout
-from ortops._fusion.editor import Editor
-from ortops._fusion.facts import Facts
-from ortops._fusion.masks import SWALLOWS
-from ortops._fusion.nodes import FLOATS, only_reader, op_of, operand
-from ortops._fusion.operands import constant_scale
-from ortops._fusion.scores import after_nan_guard, is_over_last_axis
-from ortops._fusion.term_reader import TermReader
+from ortops._fusion.editing import dropout
+from ortops._fusion.editing.editor import Editor
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import FLOATS, only_reader, op_of, operand
+from ortops._fusion.masks.masks import SWALLOWS
+from ortops._fusion.masks.term_reader import TermReader
+from ortops._fusion.rules.attention.operands import constant_scale
+from ortops._fusion.rules.attention.scores import after_nan_guard, is_over_last_axis
 from ortops._operators.softmax_dropout import SOFTMAX_DROPOUT
 
 # Shorter rows do not fill the kernel's vectors, and ONNX Runtime's own nodes are as fast.

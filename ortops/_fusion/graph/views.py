@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from ortops._fusion.dims import Dim, Shape, product, quotient, typical
-from ortops._fusion.editor import Edit
-from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import FLOATS, RESHAPES, op_of, operand
-from ortops._fusion.shape_rules import permutation
+from ortops._fusion.editing.editor import Edit
+from ortops._fusion.graph.dims import Dim, Shape, product, quotient, typical
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import FLOATS, RESHAPES, op_of, operand
+from ortops._fusion.graph.shape_rules import permutation
 
 
 class Part(NamedTuple):

@@ -8,10 +8,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ortops._fusion.deformable.arithmetic import OPERATOR, Sampling, emit, folded
-from ortops._fusion.dims import static
-from ortops._fusion.editor import Edit, Editor, NearMissError
-from ortops._fusion.nodes import TENSORRT_PLUGIN, op_of, operands
+from ortops._fusion.editing.editor import Edit, Editor, NearMissError
+from ortops._fusion.graph.dims import static
+from ortops._fusion.graph.nodes import TENSORRT_PLUGIN, op_of, operands
+from ortops._fusion.rules.deformable.arithmetic import OPERATOR, Sampling, emit, folded
 
 _RANKS = (4, 2, 1, 6, 5)
 

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from ortops._fusion.dims import Dim, quotient, static
-from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import attribute, is_used, label, op_of, operands, subgraphs
-from ortops._fusion.report import Fused, NearMiss
+from ortops._fusion.editing.report import Fused, NearMiss
+from ortops._fusion.graph.dims import Dim, quotient, static
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import attribute, is_used, label, op_of, operands, subgraphs
 from ortops._operators.bodies import root_graphs
 from ortops._operators.builder import Builder
 from ortops._operators.signature import DOMAIN, MIN_OPSET

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortops._fusion.dims import Dim
-from ortops._fusion.editor import NearMissError
-from ortops._fusion.gates import Band, Gate, Step, as_gate
-from ortops._fusion.term_reader import TermReader
-from ortops._fusion.terms import BOOL, Term, apply, scalar
+from ortops._fusion.editing.editor import NearMissError
+from ortops._fusion.graph.dims import Dim
+from ortops._fusion.masks.gates import Band, Gate, Step, as_gate
+from ortops._fusion.masks.term_reader import TermReader
+from ortops._fusion.masks.terms import BOOL, Term, apply, scalar
 
 # Adding this or less leaves nothing of a score in float32, so it is the same as filling it in.
 SWALLOWS = -1e15

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ortops._fusion import views
-from ortops._fusion.deformable import layout
-from ortops._fusion.dims import Dim, product, typical
-from ortops._fusion.editor import Edit, Editor, NearMissError
-from ortops._fusion.nodes import FLOATS, RESHAPES, attribute, op_of, operand, operands, readers
-from ortops._fusion.views import View
+from ortops._fusion.editing.editor import Edit, Editor, NearMissError
+from ortops._fusion.graph import views
+from ortops._fusion.graph.dims import Dim, product, typical
+from ortops._fusion.graph.nodes import FLOATS, RESHAPES, attribute, op_of, operand, operands, readers
+from ortops._fusion.graph.views import View
+from ortops._fusion.rules.deformable import layout
 from ortops._operators.bodies import attributes_of, why_library_is_needed
 from ortops._operators.deformable_attention import DEFORMABLE_ATTENTION
 

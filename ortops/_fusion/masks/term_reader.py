@@ -9,16 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortops._fusion import folding, views
-from ortops._fusion.dims import Dim, at_most, static
-from ortops._fusion.editor import NearMissError
-from ortops._fusion.facts import Facts, stored_tensor
-from ortops._fusion.gates import Step, as_gate, possible_values
-from ortops._fusion.nodes import COMPARISONS, attribute, op_of, operand, operands, optional_input
-from ortops._fusion.ramps import MAX_DEPTH, Ramps
-from ortops._fusion.shape_rules import slice_bounds
-from ortops._fusion.terms import BOOL, KEY, QUERY, Cut, Term, apply, cut, limit, scalar
-from ortops._fusion.views import Part, View
+from ortops._fusion.editing.editor import NearMissError
+from ortops._fusion.graph import folding, views
+from ortops._fusion.graph.dims import Dim, at_most, static
+from ortops._fusion.graph.facts import Facts, stored_tensor
+from ortops._fusion.graph.nodes import COMPARISONS, attribute, op_of, operand, operands, optional_input
+from ortops._fusion.graph.ramps import MAX_DEPTH, Ramps
+from ortops._fusion.graph.shape_rules import slice_bounds
+from ortops._fusion.graph.views import Part, View
+from ortops._fusion.masks.gates import Step, as_gate, possible_values
+from ortops._fusion.masks.terms import BOOL, KEY, QUERY, Cut, Term, apply, cut, limit, scalar
 from ortops._operators.attention import OPEN
 
 # Scores and position biases are far smaller than this, and the constants that hide keys are larger.

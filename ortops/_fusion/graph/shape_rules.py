@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from ortops._fusion.dims import Dim, Shape, at_most, product, quotient, static
-from ortops._fusion.nodes import (
+from ortops._fusion.graph.dims import Dim, Shape, at_most, product, quotient, static
+from ortops._fusion.graph.nodes import (
     COMPARISONS,
     TENSORRT_PLUGIN,
     VENDOR_DEFORMABLE_ATTENTION,
@@ -22,7 +22,7 @@ from ortops._operators.bodies import attributes_of
 from ortops._operators.signature import DOMAIN
 
 if TYPE_CHECKING:
-    from ortops._fusion.facts import Facts
+    from ortops._fusion.graph.facts import Facts
 
 # Exporters write "to the end" as a number at least this large.
 _ENDLESS = 2**31 - 1

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ortops._fusion import views
-from ortops._fusion.dims import Dim, quotient
-from ortops._fusion.editor import Edit
-from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import only_reader, op_of, operand
-from ortops._fusion.terms import BATCH, HEAD, WIDTH
-from ortops._fusion.views import View
+from ortops._fusion.editing.editor import Edit
+from ortops._fusion.graph import views
+from ortops._fusion.graph.dims import Dim, quotient
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import only_reader, op_of, operand
+from ortops._fusion.graph.views import View
+from ortops._fusion.masks.terms import BATCH, HEAD, WIDTH
 
 # The operators that touch every element, and what the report calls them.
 _COPIES = {

@@ -6,9 +6,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortops._fusion.editor import Edit
-from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import attribute, is_used, op_of, optional_input
+from ortops._fusion.editing.editor import Edit
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import attribute, is_used, op_of, optional_input
 
 # A float32 draw has too few bits for a seed, so three give this many each.
 _BITS_PER_DRAW = 21

@@ -9,14 +9,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortops._fusion import masks, operands, terms, views
-from ortops._fusion.dims import Dim
-from ortops._fusion.editor import Edit, NearMissError
-from ortops._fusion.gates import Band, Step
-from ortops._fusion.nodes import FLOATS
-from ortops._fusion.operands import Stop
-from ortops._fusion.term_reader import TermReader
-from ortops._fusion.terms import BATCH, HEAD, KEY, QUERY, WIDTH, Term
+from ortops._fusion.editing.editor import Edit, NearMissError
+from ortops._fusion.graph import views
+from ortops._fusion.graph.dims import Dim
+from ortops._fusion.graph.nodes import FLOATS
+from ortops._fusion.masks import masks, terms
+from ortops._fusion.masks.gates import Band, Step
+from ortops._fusion.masks.term_reader import TermReader
+from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY, WIDTH, Term
+from ortops._fusion.rules.attention import operands
+from ortops._fusion.rules.attention.operands import Stop
 from ortops._operators.attention import ATTENTION, OPEN
 
 QUERY_ROLES = (BATCH, HEAD, QUERY, WIDTH)

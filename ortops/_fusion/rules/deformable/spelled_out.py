@@ -11,16 +11,16 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortops._fusion import views
-from ortops._fusion.deformable import layout
-from ortops._fusion.deformable.arithmetic import OPERATOR, Sampling, emit
-from ortops._fusion.deformable.layout import Source, extent
-from ortops._fusion.deformable.levels import Level, is_sampler, read_level
-from ortops._fusion.dims import Dim, product, static
-from ortops._fusion.editor import Edit, Editor, NearMissError
-from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import attribute, only_reader, op_of, operand, operands
-from ortops._fusion.views import Part, View
+from ortops._fusion.editing.editor import Edit, Editor, NearMissError
+from ortops._fusion.graph import views
+from ortops._fusion.graph.dims import Dim, product, static
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import attribute, only_reader, op_of, operand, operands
+from ortops._fusion.graph.views import Part, View
+from ortops._fusion.rules.deformable import layout
+from ortops._fusion.rules.deformable.arithmetic import OPERATOR, Sampling, emit
+from ortops._fusion.rules.deformable.layout import Source, extent
+from ortops._fusion.rules.deformable.levels import Level, is_sampler, read_level
 
 _VALUE = ("batch", "pixel", "head", "channel")
 _WEIGHTS = ("batch", "query", "head", "point")

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ortops._fusion.editor import Edit, Editor
-from ortops._fusion.nodes import attribute, blaming, op_of, operand, optional_input
+from ortops._fusion.editing.editor import Edit, Editor
+from ortops._fusion.graph.nodes import attribute, blaming, op_of, operand, optional_input
 from ortops._operators.bodies import root_graphs
 from ortops._operators.signature import MIN_OPSET
 

@@ -8,18 +8,20 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortops._fusion import attention, dropout, operands, views
-from ortops._fusion.attention import Found
-from ortops._fusion.dims import Dim, Shape, product, quotient
-from ortops._fusion.editor import Edit, Editor, NearMissError
-from ortops._fusion.facts import Facts, stored_tensor
-from ortops._fusion.nodes import RESHAPES, label, only_reader, op_of, operand
-from ortops._fusion.nodes import operands as inputs_of
-from ortops._fusion.scores import after_nan_guard, is_over_last_axis, read_scores, zeroes_hidden_keys
-from ortops._fusion.shape_rules import product_labels
-from ortops._fusion.term_reader import TermReader
-from ortops._fusion.terms import BATCH, HEAD, KEY, QUERY, WIDTH
-from ortops._fusion.views import Part, View
+from ortops._fusion.editing import dropout
+from ortops._fusion.editing.editor import Edit, Editor, NearMissError
+from ortops._fusion.graph import views
+from ortops._fusion.graph.dims import Dim, Shape, product, quotient
+from ortops._fusion.graph.facts import Facts, stored_tensor
+from ortops._fusion.graph.nodes import RESHAPES, label, only_reader, op_of, operand
+from ortops._fusion.graph.nodes import operands as inputs_of
+from ortops._fusion.graph.shape_rules import product_labels
+from ortops._fusion.graph.views import Part, View
+from ortops._fusion.masks.term_reader import TermReader
+from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY, WIDTH
+from ortops._fusion.rules.attention import attention, operands
+from ortops._fusion.rules.attention.attention import Found
+from ortops._fusion.rules.attention.scores import after_nan_guard, is_over_last_axis, read_scores, zeroes_hidden_keys
 
 _PRODUCTS = ("MatMul", "Einsum")
 _INTEGER_PRODUCTS = ("MatMulInteger", "QLinearMatMul")

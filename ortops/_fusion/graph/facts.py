@@ -16,9 +16,9 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ortops._fusion import folding, shape_rules
-from ortops._fusion.dims import Dim, Shape, is_plausible, static, symbol
-from ortops._fusion.nodes import attribute, blaming, op_of, operand, optional_input, subgraphs
+from ortops._fusion.graph import folding, shape_rules
+from ortops._fusion.graph.dims import Dim, Shape, is_plausible, static, symbol
+from ortops._fusion.graph.nodes import attribute, blaming, op_of, operand, optional_input, subgraphs
 
 # Elements are followed only in tensors of at most this many: shapes, axes and scales.
 _SMALL = 64

@@ -6,17 +6,18 @@ import math
 
 import onnx_ir as ir
 
-from ortops._fusion import attention, operands, views
-from ortops._fusion.attention import KEY_ROLES, QUERY_ROLES, Found
-from ortops._fusion.dims import Dim, Shape, product, quotient, static
-from ortops._fusion.editor import Edit, Editor, NearMissError
-from ortops._fusion.facts import Facts
-from ortops._fusion.gates import Band, Step
-from ortops._fusion.nodes import attribute, is_used, operand, optional_input
-from ortops._fusion.shape_rules import broadcast
-from ortops._fusion.term_reader import TermReader
-from ortops._fusion.terms import BATCH, BOOL, HEAD, KEY, QUERY, apply, scalar
-from ortops._fusion.views import Part, View
+from ortops._fusion.editing.editor import Edit, Editor, NearMissError
+from ortops._fusion.graph import views
+from ortops._fusion.graph.dims import Dim, Shape, product, quotient, static
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import attribute, is_used, operand, optional_input
+from ortops._fusion.graph.shape_rules import broadcast
+from ortops._fusion.graph.views import Part, View
+from ortops._fusion.masks.gates import Band, Step
+from ortops._fusion.masks.term_reader import TermReader
+from ortops._fusion.masks.terms import BATCH, BOOL, HEAD, KEY, QUERY, apply, scalar
+from ortops._fusion.rules.attention import attention, operands
+from ortops._fusion.rules.attention.attention import KEY_ROLES, QUERY_ROLES, Found
 from ortops._operators.attention import ATTENTION, BHSD, OPEN
 from ortops._operators.bodies import attributes_of
 from ortops._operators.signature import REVISION

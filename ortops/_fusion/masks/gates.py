@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ortops._fusion import folding
-from ortops._fusion.dims import Dim, at_most, static
-from ortops._fusion.terms import BOOL, KEY, QUERY, Cut, Limit, Term, apply, cut
+from ortops._fusion.graph import folding
+from ortops._fusion.graph.dims import Dim, at_most, static
+from ortops._fusion.masks.terms import BOOL, KEY, QUERY, Cut, Limit, Term, apply, cut
 from ortops._operators.attention import OPEN
 
 # A constant of this or less, added to a score or filled in, hides its key.

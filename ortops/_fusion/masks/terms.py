@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ortops._fusion import folding, views
-from ortops._fusion.dims import Dim
-from ortops._fusion.editor import Edit
-from ortops._fusion.nodes import COMPARISONS
-from ortops._fusion.views import View
+from ortops._fusion.editing.editor import Edit
+from ortops._fusion.graph import folding, views
+from ortops._fusion.graph.dims import Dim
+from ortops._fusion.graph.nodes import COMPARISONS
+from ortops._fusion.graph.views import View
 
 # The roles of the axes of attention. The first four are those of the scores, in order.
 BATCH, HEAD, QUERY, KEY, WIDTH = "BHQKD"

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ortops._fusion import operands, views
-from ortops._fusion.attention import Found
-from ortops._fusion.editor import NearMissError
-from ortops._fusion.facts import Facts
-from ortops._fusion.gates import HIDDEN, Step
-from ortops._fusion.masks import SWALLOWS
-from ortops._fusion.nodes import attribute, only_reader, op_of, operand, readers
-from ortops._fusion.nodes import operands as inputs_of
-from ortops._fusion.term_reader import TermReader
-from ortops._fusion.terms import BOOL, KEY, Term, apply, is_same, scalar
-from ortops._fusion.views import View
+from ortops._fusion.editing.editor import NearMissError
+from ortops._fusion.graph import views
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import attribute, only_reader, op_of, operand, readers
+from ortops._fusion.graph.nodes import operands as inputs_of
+from ortops._fusion.graph.views import View
+from ortops._fusion.masks.gates import HIDDEN, Step
+from ortops._fusion.masks.masks import SWALLOWS
+from ortops._fusion.masks.term_reader import TermReader
+from ortops._fusion.masks.terms import BOOL, KEY, Term, apply, is_same, scalar
+from ortops._fusion.rules.attention import operands
+from ortops._fusion.rules.attention.attention import Found
 
 
 def read_scores(

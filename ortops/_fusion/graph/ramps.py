@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ortops._fusion import folding, views
-from ortops._fusion.dims import Dim, Shape, at_most, is_plausible, static
-from ortops._fusion.facts import Facts, stored_tensor
-from ortops._fusion.nodes import COMPARISONS, attribute, op_of, operand, operands
-from ortops._fusion.shape_rules import slice_bounds
+from ortops._fusion.graph import folding, views
+from ortops._fusion.graph.dims import Dim, Shape, at_most, is_plausible, static
+from ortops._fusion.graph.facts import Facts, stored_tensor
+from ortops._fusion.graph.nodes import COMPARISONS, attribute, op_of, operand, operands
+from ortops._fusion.graph.shape_rules import slice_bounds
 
 # Masks are built in few steps. A longer trail leads into the network itself.
 MAX_DEPTH = 96

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ortops._fusion import views
-from ortops._fusion.dims import Dim, Shape, product, quotient
-from ortops._fusion.facts import Facts
-from ortops._fusion.nodes import attribute, op_of, operand
-from ortops._fusion.shape_rules import slice_bounds
-from ortops._fusion.views import Part, View
+from ortops._fusion.graph import views
+from ortops._fusion.graph.dims import Dim, Shape, product, quotient
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import attribute, op_of, operand
+from ortops._fusion.graph.shape_rules import slice_bounds
+from ortops._fusion.graph.views import Part, View
 
 
 @dataclass(frozen=True)

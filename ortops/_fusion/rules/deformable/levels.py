@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ortops._fusion.deformable.layout import regroup
-from ortops._fusion.dims import Dim, Shape, product
-from ortops._fusion.editor import NearMissError
-from ortops._fusion.facts import Facts, stored_tensor
-from ortops._fusion.nodes import RESHAPES, attribute, op_of, operand, operands, optional_input
-from ortops._fusion.views import View, named
+from ortops._fusion.editing.editor import NearMissError
+from ortops._fusion.graph.dims import Dim, Shape, product
+from ortops._fusion.graph.facts import Facts, stored_tensor
+from ortops._fusion.graph.nodes import RESHAPES, attribute, op_of, operand, operands, optional_input
+from ortops._fusion.graph.views import View, named
+from ortops._fusion.rules.deformable.layout import regroup
 
 _GRID_SAMPLES = ("GridSample", "com.microsoft::GridSample")
 _CASTS = ("Cast", "CastLike")

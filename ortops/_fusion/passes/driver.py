@@ -8,10 +8,12 @@ from dataclasses import replace
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ortops._fusion import attention_nodes, deformable, opsets, softmax, spelled_attention
-from ortops._fusion.editor import Editor
-from ortops._fusion.nodes import blaming, op_of
-from ortops._fusion.report import Report
+from ortops._fusion.editing import opsets
+from ortops._fusion.editing.editor import Editor
+from ortops._fusion.editing.report import Report
+from ortops._fusion.graph.nodes import blaming, op_of
+from ortops._fusion.rules import deformable, softmax
+from ortops._fusion.rules.attention import attention_nodes, spelled_attention
 from ortops._operators.bodies import attach_bodies, our_nodes, root_graphs
 from ortops._operators.signature import DOMAIN, MIN_OPSET
 

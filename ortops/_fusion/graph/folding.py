@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ortops._fusion.dims import Dim, at_most, is_plausible, product, quotient
-from ortops._fusion.nodes import COMPARISONS, RESHAPES, attribute, op_of, operand, operands
+from ortops._fusion.graph.dims import Dim, at_most, is_plausible, product, quotient
+from ortops._fusion.graph.nodes import COMPARISONS, RESHAPES, attribute, op_of, operand, operands
 
 if TYPE_CHECKING:
-    from ortops._fusion.facts import Facts
+    from ortops._fusion.graph.facts import Facts
 
 
 def _divide(a: NDArray[Any], b: NDArray[Any]) -> Any:

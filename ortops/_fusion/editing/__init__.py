@@ -1,0 +1,1 @@
+"""Changing a graph, and reporting the change."""

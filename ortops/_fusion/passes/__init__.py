@@ -1,0 +1,1 @@
+"""Steps over the whole model, and their order."""

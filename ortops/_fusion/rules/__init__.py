@@ -1,0 +1,1 @@
+"""Local rewrites, a family per operator that they write."""
