@@ -15,8 +15,10 @@ from torch.onnx.verification import verify_onnx_program
 from ortops._files import load_model
 from ortops._files.tensors import SMALL_BYTES
 from ortops._fusion import fuse_model
-from ortops.export import _dynamo, _torchscript
+from ortops._options import Options, Precision
+from ortops.export import _dynamo, _reductions, _torchscript
 from ortops.export._output import Destination, check_destination, check_opset, write
+from ortops.export._python_arguments import python_arguments_kept
 from ortops.export._sdpa import scaled_dot_product_attention
 from ortops.export._undisturbed import buffers_kept, undisturbed
 
@@ -31,20 +33,24 @@ def to_onnx(
     f: Destination | None = None,
     *,
     dynamo: bool = True,
+    unpad: bool = False,
+    precision: Precision | None = None,
     **kwargs: Any,
 ) -> torch.onnx.ONNXProgram | None:
     """`torch.onnx.export`, after which the model's attention runs on our kernels, however it was written.
 
     The model is exported in the mode that it is in, and left unchanged. The file appears whole or not at all, and
-    also runs without our library unless it has active dropout. docs/export.md lists the differences.
+    also runs without our library unless it has active dropout. `unpad` and `precision` are those of `ortops.fuse`.
+    docs/export.md lists the differences.
     """
+    fusing = Options(unpad, precision)
     uses_dynamo = dynamo or isinstance(model, torch.export.ExportedProgram)
     if f is not None or not uses_dynamo:
         check_destination(f)
     check_opset(kwargs.get("opset_version"))
     external_data = kwargs.pop("external_data", False)
     if uses_dynamo:
-        program = _by_dynamo(model, args, kwargs)
+        program = _by_dynamo(model, args, kwargs, fusing)
         if f is not None:
             write(program.model, f, external_data=external_data)
         return program
@@ -52,12 +58,13 @@ def to_onnx(
     # Above 2 GB the exporter spreads the weights over a folder, and /tmp is often small or held in memory.
     beside = None if hasattr(f, "write") else Path(f).parent
     with tempfile.TemporaryDirectory(prefix=".ortops-", dir=beside) as folder:
-        write(_by_torchscript(model, args, Path(folder, "model.onnx"), kwargs), f, external_data=external_data)
+        exported = _by_torchscript(model, args, Path(folder, "model.onnx"), kwargs, fusing)
+        write(exported, f, external_data=external_data)
     return None
 
 
-def _by_dynamo(model: Any, args: Any, options: dict[str, Any]) -> torch.onnx.ONNXProgram:
-    table: dict[Any, Any] = {_SDPA: _dynamo.translation(scaled_dot_product_attention)}
+def _by_dynamo(model: Any, args: Any, options: dict[str, Any], fusing: Options) -> torch.onnx.ONNXProgram:
+    table: dict[Any, Any] = {_SDPA: _dynamo.translation(scaled_dot_product_attention), **_reductions.translations()}
     table.update(options.pop("custom_translation_table", None) or {})
     # The exporter would act on these three when it saves or runs the model, which it cannot do without the bodies.
     keep_values = options.pop("export_params", True)
@@ -68,7 +75,7 @@ def _by_dynamo(model: Any, args: Any, options: dict[str, Any]) -> torch.onnx.ONN
     assert program is not None and program.exported_program is not None
     if as_inputs or not keep_values:
         _weights_to_inputs(program.model.graph, program.exported_program, keep_values=keep_values)
-    fuse_model(program.model)
+    fuse_model(program.model, fusing)
     for result in verify_onnx_program(program) if verify else ():
         if not (result.max_abs_diff < _LARGE_ABSOLUTE or result.max_rel_diff < _LARGE_RELATIVE):
             warnings.warn(f"output {result.name!r} differs from PyTorch by {result.max_abs_diff:.3g}", stacklevel=3)
@@ -84,11 +91,17 @@ def _weights_to_inputs(graph: ir.Graph, source: torch.export.ExportedProgram, *,
                 graph.initializers.pop(name).const_value = None
 
 
-def _by_torchscript(model: Any, args: Any, scratch: Path, options: dict[str, Any]) -> ir.Model:
+def _by_torchscript(model: Any, args: Any, scratch: Path, options: dict[str, Any], fusing: Options) -> ir.Model:
     if isinstance(model, nn.Module) and any(getattr(module, "training", False) for module in model.modules()):
         options.setdefault("training", torch.onnx.TrainingMode.PRESERVE)
-    with undisturbed(model), buffers_kept(model), _torchscript.overriding(_SDPA, scaled_dot_product_attention):
+    with (
+        undisturbed(model),
+        buffers_kept(model),
+        python_arguments_kept(model, args, options.get("kwargs")),
+        _torchscript.overriding(_SDPA, scaled_dot_product_attention),
+        _torchscript.keeping_unflatten_dynamic(),
+    ):
         torch.onnx.export(model, args, str(scratch), dynamo=False, **options)
     exported = load_model(scratch)
-    fuse_model(exported)
+    fuse_model(exported, fusing)
     return exported

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import ortops
+from ortops._options import PRECISIONS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,7 +35,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         added.add_argument("--json", action="store_true", help="print the result as JSON")
         return added
 
-    _add_files(command("fuse", "replace a model's attention and deformable attention by ortops operators"))
+    fuse = command("fuse", "replace a model's attention and deformable attention by ortops operators")
+    _add_files(fuse)
+    fuse.add_argument("--unpad", action="store_true", help="do no work for padding; it gets zeros in the outputs")
+    fuse.add_argument("--precision", choices=PRECISIONS, help="take over the linear layers too, in this arithmetic")
+
     _add_files(command("lower", "replace a model's ortops operators by standard ONNX"))
 
     verify = command("verify", "run two models on the same inputs; exit 0 if their outputs agree, 1 if not")

@@ -13,20 +13,22 @@ from ortops._fusion.editing.editor import Editor
 from ortops._fusion.editing.report import Report
 from ortops._fusion.graph.nodes import blaming, op_of
 from ortops._fusion.rules import deformable, softmax
-from ortops._fusion.rules.attention import attention_nodes, spelled_attention
+from ortops._fusion.rules.attention import attention_nodes, spelled_attention, unfusable
 from ortops._operators.bodies import attach_bodies, our_nodes, root_graphs
 from ortops._operators.signature import DOMAIN, MIN_OPSET
+from ortops._options import PLAIN, Options, record_options
 
 # The rules that start from a node of each operator, in the order in which they are tried.
 _RULES: dict[str, tuple[Callable[[Editor, ir.Node], None], ...]] = {
-    "Softmax": (spelled_attention.fuse, softmax.fuse),
+    "Softmax": (spelled_attention.fuse, unfusable.softmax, softmax.fuse),
     "Attention": (attention_nodes.fuse_standard,),
     f"{DOMAIN}::Attention": (attention_nodes.improve_ours,),
     **deformable.RULES,
+    **unfusable.RULES,
 }
 
 
-def fuse_model(model: ir.Model) -> Report:
+def fuse_model(model: ir.Model, options: Options = PLAIN) -> Report:
     """Rewrite `model`, whose nodes are in order, in place and without reading its large weights."""
     if obstacle := opsets.why_not_convertible(model):
         return Report(notes=(f"Nothing was tried, because {obstacle}.",))
@@ -35,6 +37,7 @@ def fuse_model(model: ir.Model) -> Report:
     for domain in domains - _domains(model) - {""}:
         model.opset_imports.pop(domain, None)
     attach_bodies(model)
+    record_options(model.metadata_props, options)
     return report
 
 
