@@ -49,9 +49,13 @@ def test_used_scores_are_a_near_miss():
     assert is_left_alone(model) == ["its scores are also used elsewhere"]
 
 
-def test_lengths_for_each_sequence_are_a_near_miss():
-    model = graph("y = Attention<is_causal=1>(q, k, v, , , , n)", f"{QKV}, int64[B] n", opset=24)
-    assert "nonpad_kv_seqlen" in is_left_alone(model)[0]
+@pytest.mark.parametrize("attributes", ["", "<is_causal=1>"])
+@pytest.mark.parametrize("opset", [24, 25])
+def test_each_sequence_has_its_own_length(opset, attributes):
+    model = graph(f"y = Attention{attributes}(q, k, v, , , , n)", f"{QKV}, int64[B] n", opset=opset)
+    result = fuse(model)
+    assert result.report.counts == {"Attention": 1}
+    assert_same_results(model, result.model, [feeds_for(model, SIZES[0]) | {"n": np.array([9, 6, 2, 0])}])
 
 
 def _ours(**attributes):

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ortops._fusion.editing.report import Fused, NearMiss
 from ortops._fusion.graph.dims import Dim, quotient, static
 from ortops._fusion.graph.facts import Facts
-from ortops._fusion.graph.nodes import attribute, is_used, label, op_of, operands, subgraphs
+from ortops._fusion.graph.nodes import attribute, is_used, label, only_takes_type, op_of, operands, subgraphs
 from ortops._operators.bodies import root_graphs
 from ortops._operators.builder import Builder
 from ortops._operators.signature import DOMAIN, MIN_OPSET
@@ -194,6 +194,8 @@ class Edit(Builder):
         for value in values:
             shape = self.facts.shape(value)
             for node in value.consumers():
+                if only_takes_type(node, value):
+                    self._name_type(node, value)
                 if shape is None or op_of(node) != "Shape" or node.graph is not self.anchor.graph:
                     continue
                 if any(old is node.outputs[0] for old, _ in self.replacements):
@@ -203,6 +205,13 @@ class Edit(Builder):
                 except NearMissError:
                     continue
                 self.replace(node.outputs[0], sizes)
+
+    def _name_type(self, cast: ir.Node, like: ir.Value) -> None:
+        """Turn a `CastLike` into a `Cast`, so that `like` is not computed just for its type."""
+        dtype, is_done = self.facts.dtype(like), any(old is cast.outputs[0] for old, _ in self.replacements)
+        if dtype is not None and not is_done and cast.graph is self.anchor.graph:
+            attributes = {**cast.attributes, "to": dtype}
+            self.replace(cast.outputs[0], self.node("Cast", cast.inputs[:1], attributes)[0])
 
 
 def _added_axes(short: Sequence[Dim], long: Sequence[Dim]) -> list[int] | None:

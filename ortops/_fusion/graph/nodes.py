@@ -56,8 +56,12 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that read the elements of `value`, and not just its shape."""
-    return [node for node in value.consumers() if op_of(node) != "Shape"]
+    """The nodes that read the elements of `value`, and not just its shape or its type."""
+    return [node for node in value.consumers() if op_of(node) != "Shape" and not only_takes_type(node, value)]
+
+
+def only_takes_type(node: ir.Node, value: ir.Value) -> bool:
+    return op_of(node) == "CastLike" and node.inputs[0] is not value
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:

@@ -18,6 +18,7 @@ from ortops._fusion.graph.nodes import (
     operands,
     optional_input,
 )
+from ortops._fusion.graph.products import FUSED_PRODUCTS, equation_of
 from ortops._operators.bodies import attributes_of
 from ortops._operators.signature import DOMAIN
 
@@ -284,7 +285,7 @@ def product_labels(facts: Facts, node: ir.Node) -> tuple[list[str], list[str], l
     shapes = [shape for shape in map(facts.shape, operands(node)) if shape is not None]
     if len(shapes) != 2 or len(node.inputs) != 2:
         return None
-    equation = attribute(node, "equation", "...ik,...kj->...ij").replace(" ", "").replace("...", ".")
+    equation = equation_of(node).replace(" ", "").replace("...", ".")
     inputs, arrow, output = equation.partition("->")
     if not arrow:
         output = "." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
@@ -356,7 +357,7 @@ RULES: dict[str, Callable[[Facts, ir.Node], list[Shape]]] = {
     "Range": _range,
     "Gather": _gather,
     "MatMul": _matmul,
-    "Einsum": _einsum,
+    **dict.fromkeys(("Einsum", *FUSED_PRODUCTS), _einsum),
     f"{DOMAIN}::Attention": _our_attention,
     **dict.fromkeys((f"{DOMAIN}::DeformableAttention", *VENDOR_DEFORMABLE_ATTENTION), _deformable_attention),
 }

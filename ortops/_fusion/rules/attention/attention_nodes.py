@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import math
 
+import onnx
 import onnx_ir as ir
 
 from ortops._fusion.editing.editor import Edit, Editor, NearMissError
 from ortops._fusion.graph import views
-from ortops._fusion.graph.dims import Dim, Shape, product, quotient, static
+from ortops._fusion.graph.dims import Shape, quotient
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import attribute, is_used, operand, optional_input
 from ortops._fusion.graph.shape_rules import broadcast
 from ortops._fusion.graph.views import Part, View
 from ortops._fusion.masks.gates import Band, Step
 from ortops._fusion.masks.term_reader import TermReader
-from ortops._fusion.masks.terms import BATCH, BOOL, HEAD, KEY, QUERY, apply, scalar
-from ortops._fusion.rules.attention import attention, operands
+from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY
+from ortops._fusion.rules.attention import attention, operands, standard_masks
 from ortops._fusion.rules.attention.attention import KEY_ROLES, QUERY_ROLES, Found
 from ortops._operators.attention import ATTENTION, BHSD, OPEN
 from ortops._operators.bodies import attributes_of
 from ortops._operators.signature import REVISION
 
+# The last opset in which the standard changed its `Attention`, of those that the rule has been read against.
+_NEWEST_KNOWN = 25
 _KNOWN_ATTRIBUTES = frozenset(
     {"scale", "softcap", "is_causal", "q_num_heads", "kv_num_heads", "left_window_size", "right_window_size"}
     | {"softmax_precision", "qk_matmul_output_mode"}
@@ -31,14 +34,7 @@ _KNOWN_ATTRIBUTES = frozenset(
 def fuse_standard(editor: Editor, node: ir.Node) -> None:
     reader = editor.analysis(TermReader)
     with editor.attempt("Attention", node) as g:
-        if unknown := node.attributes.keys() - _KNOWN_ATTRIBUTES:
-            raise NearMissError(f"its attribute {min(unknown)} is newer than this version of ortops")
-        if attribute(node, "is_causal", 0) not in (0, 1) or math.isnan(attribute(node, "scale", 1)):
-            raise NearMissError("its is_causal or scale has a value that runtimes read differently")
-        if any(map(is_used, node.outputs[3:])):
-            raise NearMissError("its scores are also used elsewhere")
-        if optional_input(node, 6) is not None:
-            raise NearMissError("it has nonpad_kv_seqlen, which aligns each sequence on its own")
+        _check_standard(g.facts, node)
         query, key, value = (_split_heads(g, node, index) for index in range(3))
         new_keys = _shape(g.facts, key[0])[key[1][2]]
         key, value = (_with_past(g, node, index, *pair) for index, pair in ((1, key), (2, value)))
@@ -46,12 +42,34 @@ def fuse_standard(editor: Editor, node: ir.Node) -> None:
         found = _found(
             g.facts, [query, key, value], node.outputs[0], query[1] if is_merged else BHSD, attribute(node, "scale")
         )
-        if attribute(node, "softcap", 0) > 0:
-            found.attributes["softcap"] = attribute(node, "softcap")
-        found.band = _standard_band(node, new_keys, found.sizes[QUERY])
-        if (mask := optional_input(node, 3)) is not None:
-            found.steps.append(_standard_mask(g.facts, reader, mask, found))
+        # ONNX Runtime's kernel ignores a negative cap. In the function body, its sign cancels.
+        cap = attribute(node, "softcap", 0)
+        if cap > 0 or (cap < 0 and not standard_masks.has_kernel(g.facts, node)):
+            found.attributes["softcap"] = abs(cap)
+        standard_masks.read(g, reader, node, found, new_keys)
         attention.write(g, found, reader)
+
+
+def _check_standard(facts: Facts, node: ir.Node) -> None:
+    opset = facts.opset(node)
+    if not onnx.defs.has("Attention", opset):
+        raise NearMissError(f"opset {opset} has no Attention")
+    if onnx.defs.get_schema("Attention", opset).since_version > _NEWEST_KNOWN:
+        raise NearMissError(f"the Attention of opset {opset} is newer than this version of ortops")
+    if unknown := node.attributes.keys() - _KNOWN_ATTRIBUTES:
+        raise NearMissError(f"its attribute {min(unknown)} is newer than this version of ortops")
+    is_plain = {
+        "is_causal": attribute(node, "is_causal", 0) in (0, 1),
+        # The standard multiplies queries and keys by its square root.
+        "scale": 0 <= attribute(node, "scale", 1) < math.inf,
+        "softcap": math.isfinite(attribute(node, "softcap", 0)),
+    }
+    if odd := [name for name, is_read_alike in is_plain.items() if not is_read_alike]:
+        raise NearMissError(f"its {odd[0]} has a value that runtimes read differently")
+    if any(map(is_used, node.outputs[3:])):
+        raise NearMissError("its scores are also used elsewhere")
+    if (optional_input(node, 4) is None) != (optional_input(node, 5) is None):
+        raise NearMissError("it has only one of past_key and past_value")
 
 
 def improve_ours(editor: Editor, node: ir.Node) -> None:
@@ -156,33 +174,3 @@ def _with_past(
     if is_output:
         g.replace(node.outputs[index], value)
     return value, BHSD
-
-
-def _standard_band(node: ir.Node, new_keys: Dim, queries: Dim) -> Band:
-    """The standard counts positions from the end of the cache."""
-    left, right = (attribute(node, f"{side}_window_size", -1) for side in ("left", "right"))
-    left, right = OPEN if left < 0 else left, 0 if attribute(node, "is_causal") else OPEN if right < 0 else right
-    if (left, right) == (OPEN, OPEN):
-        return Band()
-    if optional_input(node, 4) is None:
-        return Band(left, right, bottom_right=False)
-    extra = new_keys - queries
-    if not isinstance(extra, int):
-        raise NearMissError("it has a cache, and its new keys may be more or fewer than its queries")
-    return Band(left if left == OPEN else left + extra, right if right == OPEN else right - extra, bottom_right=True)
-
-
-def _standard_mask(facts: Facts, reader: TermReader, mask: ir.Value, found: Found) -> Step:
-    lengths = static((product(_shape(facts, mask)[-1:]), found.sizes[KEY]))
-    if lengths is not None and lengths[0] != lengths[1]:
-        raise NearMissError("its mask is shorter than its keys")
-    term = reader.operand(mask, _scores_view(found))
-    if term.dtype == BOOL:
-        return Step(term, -math.inf)
-    if not term.dtype.is_floating_point():
-        raise NearMissError(f"its mask is of type {term.dtype.name}")
-    if not reader.may_hide(term):
-        return Step(term)
-    # ONNX Runtime gives zeros for a row of the type's lowest number, as it does for minus infinity.
-    is_lowest = apply("LessOrEqual", term, scalar(float(term.dtype.min), term.dtype))
-    return Step(apply("Where", is_lowest, scalar(-math.inf, term.dtype), term))

@@ -12,6 +12,7 @@ from ortops._fusion.graph import views
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import attribute, only_reader, op_of, operand, readers
 from ortops._fusion.graph.nodes import operands as inputs_of
+from ortops._fusion.graph.products import INTEGER_PRODUCTS, factor_of
 from ortops._fusion.graph.views import View
 from ortops._fusion.masks.gates import HIDDEN, Step
 from ortops._fusion.masks.masks import SWALLOWS
@@ -28,6 +29,8 @@ def read_scores(
 
     What is met on the way is multiplied by the scales that come after it.
     """
+    if op_of(path[-1].producer()) in INTEGER_PRODUCTS:
+        raise NearMissError("its products are quantized")
     scale, user, floor = 1.0, softmax, None
     for value, before in zip(path, [*path[1:], None], strict=True):
         node = value.producer()
@@ -40,7 +43,9 @@ def read_scores(
                 raise NearMissError("its scores are shifted by their maximum before they are complete")
             continue
         if before is None:
-            found.scale = scale * found.attributes.get("softcap", 1.0)
+            if not math.isfinite(factor_of(node)):
+                raise NearMissError("its scale is not finite")
+            found.scale = scale * factor_of(node) * found.attributes.get("softcap", 1.0)
             found.steps = found.steps if floor is None else [_clamped(found.steps, floor)]
             break
         others = [other for other in inputs_of(node) if other is not before]
@@ -118,6 +123,38 @@ def zeroes_hidden_keys(reader: TermReader, found: Found, where: ir.Node, value: 
         return False
     found.steps[-1] = Step(shown, -math.inf)
     return True
+
+
+def zeroes_hidden_rows(
+    facts: Facts, reader: TermReader, found: Found, where: ir.Node, value: ir.Value, view: View
+) -> bool:
+    """Whether this is `Where(bias.max(-1) == -inf, 0, value)`, with which the standard's expanded `Attention` ends.
+
+    Our node gives zeros in such a row anyway, as long as nothing after the bias makes a score finite again.
+    """
+    test = operand(where).producer()
+    if test is None or op_of(test) != "Equal" or where.inputs[2] is not value or facts.scalar(where.inputs[1]) != 0:
+        return False
+    index = 0 if facts.scalar(operand(test, 1)) == -math.inf else 1
+    maximum = operand(test, index).producer()
+    if maximum is None or op_of(maximum) != "ReduceMax" or facts.scalar(operand(test, 1 - index)) != -math.inf:
+        return False
+    bias = operand(maximum)
+    is_last = facts.integers(maximum, 1, "axes") in ((-1,), (len(facts.shape(bias) or ()) - 1,))
+    if not is_last or not attribute(maximum, "keepdims", 1) or any(part.role != KEY for part in view[-1]):
+        return False
+    # The constants must not add axes.
+    if any(len(facts.shape(constant) or ()) > len(view) for constant in (operand(where, 1), operand(test, 1 - index))):
+        return False
+    if KEY in views.roles_of(view[:-1]):
+        return False
+    term = reader.operand(bias, view)
+    for added, fill in reversed(found.steps):
+        if fill is None and is_same(added, term):
+            return True
+        if fill not in (None, -math.inf):
+            break
+    return False
 
 
 def after_nan_guard(facts: Facts, value: ir.Value) -> ir.Value | None:

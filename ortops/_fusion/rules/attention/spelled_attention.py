@@ -12,19 +12,26 @@ from ortops._fusion.editing import dropout
 from ortops._fusion.editing.editor import Edit, Editor, NearMissError
 from ortops._fusion.graph import views
 from ortops._fusion.graph.dims import Dim, Shape, product, quotient
-from ortops._fusion.graph.facts import Facts, stored_tensor
+from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import RESHAPES, label, only_reader, op_of, operand
 from ortops._fusion.graph.nodes import operands as inputs_of
+from ortops._fusion.graph.products import FLOAT_PRODUCTS, INTEGER_PRODUCTS, factor_of, matrices_of
 from ortops._fusion.graph.shape_rules import product_labels
 from ortops._fusion.graph.views import Part, View
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY, WIDTH
 from ortops._fusion.rules.attention import attention, operands
 from ortops._fusion.rules.attention.attention import Found
-from ortops._fusion.rules.attention.scores import after_nan_guard, is_over_last_axis, read_scores, zeroes_hidden_keys
+from ortops._fusion.rules.attention.scores import (
+    after_nan_guard,
+    is_over_last_axis,
+    read_scores,
+    zeroes_hidden_keys,
+    zeroes_hidden_rows,
+)
+from ortops._fusion.rules.attention.unfusable import is_weight
 
-_PRODUCTS = ("MatMul", "Einsum")
-_INTEGER_PRODUCTS = ("MatMulInteger", "QLinearMatMul")
+_PRODUCTS = FLOAT_PRODUCTS + INTEGER_PRODUCTS
 # Nodes that the search follows from a softmax to a product. Those that cannot be fused are followed to say so.
 _UNARY = RESHAPES | {
     "Transpose",
@@ -88,22 +95,11 @@ def _paths(facts: Facts, value: ir.Value, seen: set[ir.Value], length: int = 0) 
     if node is None or value in seen or length > _LONGEST_PATH:
         return
     seen.add(value)
-    if op_of(node) in _PRODUCTS + _INTEGER_PRODUCTS and not any(_is_weight(facts, v) for v in inputs_of(node)[:2]):
+    if op_of(node) in _PRODUCTS and not any(is_weight(facts, matrix) for matrix in matrices_of(node)):
         yield [value]
     for index in _FOLLOWED.get(op_of(node), ()):
         if index < len(node.inputs):
             yield from ([value, *path] for path in _paths(facts, operand(node, index), seen, length + 1))
-
-
-def _is_weight(facts: Facts, value: ir.Value) -> bool:
-    while (node := value.producer()) is not None and op_of(node) in (
-        "Transpose",
-        "Cast",
-        "Identity",
-        "DequantizeLinear",
-    ):
-        value = operand(node)
-    return (value.is_initializer() or stored_tensor(value) is not None) and len(facts.shape(value) or ()) <= 2
 
 
 def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[ir.Value], shape: Shape) -> _Match:
@@ -136,7 +132,7 @@ def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[i
 
 
 def _labels(facts: Facts, node: ir.Node) -> tuple[list[str], list[str], list[str]]:
-    if op_of(node) in _INTEGER_PRODUCTS:
+    if op_of(node) in INTEGER_PRODUCTS:
         raise NearMissError("its products are quantized")
     labels = product_labels(facts, node)
     if labels is None or any(len(set(names)) < len(names) for names in labels):
@@ -180,9 +176,12 @@ def _read_values(facts: Facts, reader: TermReader, found: Found, value: ir.Value
         node = only_reader(value)
         if node is None:
             raise NearMissError("its probabilities are also used elsewhere")
-        if op_of(node) in _PRODUCTS + _INTEGER_PRODUCTS:
+        if op_of(node) in _PRODUCTS:
             break
-        if op_of(node) == "Where" and zeroes_hidden_keys(reader, found, node, value, view):
+        if op_of(node) == "Where" and (
+            zeroes_hidden_rows(facts, reader, found, node, value, view)
+            or zeroes_hidden_keys(reader, found, node, value, view)
+        ):
             value = node.outputs[0]
             continue
         rate = dropout.rate(facts, node)
@@ -192,6 +191,8 @@ def _read_values(facts: Facts, reader: TermReader, found: Found, value: ir.Value
             raise NearMissError(f"its probabilities pass through {op_of(node)}")
         value, view, active = node.outputs[0], after, node if rate else active
 
+    if factor_of(node) != 1:
+        raise NearMissError(f"its second product is a {node.op_type} that also scales the result")
     *sides, result = _labels(facts, node)
     own = 0 if node.inputs[0] is value else 1
     values, known = operand(node, 1 - own), dict(zip(sides[own], view, strict=True))
