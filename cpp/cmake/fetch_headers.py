@@ -4,13 +4,14 @@ No wheel ships them. They are the same on every platform, so the linux-64 packag
 """
 
 import asyncio
+import hashlib
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 from rattler import Client
-from rattler.package_streaming import download_and_extract
+from rattler.package_streaming import download_to_path, extract
 
 CHANNEL = "https://conda.anaconda.org/conda-forge/linux-64"
 PACKAGES = {
@@ -26,8 +27,13 @@ def fetch(name: str, folder: Path) -> None:
     package, sha256 = PACKAGES[name]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        unpacked = Path(scratch, "package")
-        asyncio.run(download_and_extract(Client(), f"{CHANNEL}/{package}.conda", unpacked, bytes.fromhex(sha256)))
+        archive, unpacked = Path(scratch, f"{package}.conda"), Path(scratch, "package")
+        url = f"{CHANNEL}/{archive.name}"
+        # Not `download_and_extract`: it takes an expected hash, but does not compare it.
+        asyncio.run(download_to_path(Client(), url, archive))
+        if (found := hashlib.sha256(archive.read_bytes()).hexdigest()) != sha256:
+            sys.exit(f"{url}: expected SHA-256 {sha256}, got {found}; nothing was unpacked")
+        extract(archive, unpacked)
         shutil.move(unpacked / "include", folder)
 
 
