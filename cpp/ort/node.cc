@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <memory>
-#include <thread>
 
+#include "core/cores.h"
 #include "core/errors.h"
 
 namespace ortops::ort {
@@ -52,7 +52,8 @@ Tensor constant_input(const OrtApi& api, const OrtKernelInfo* info, size_t index
 
 class SessionHost final : public Host {
  public:
-  SessionHost(const OrtApi& api, OrtKernelContext* context) : api_(api), context_(context) {
+  SessionHost(const OrtApi& api, OrtKernelContext* context, int64_t cores)
+      : api_(api), context_(context), cores_(cores) {
     check(api, api.KernelContext_GetInputCount(context, &inputs_));
     check(api, api.KernelContext_GetOutputCount(context, &outputs_));
   }
@@ -73,10 +74,7 @@ class SessionHost final : public Host {
   }
 
   // The runtime does not tell its pool's size. Slots beyond it find no task left and return at once.
-  [[nodiscard]] int64_t limit() const override {
-    static const int64_t kCores = std::max(2U, std::thread::hardware_concurrency());
-    return kCores;
-  }
+  [[nodiscard]] int64_t limit() const override { return cores_; }
 
  protected:
   void spread(int64_t slots, void (*slot)(void*, size_t), void* context) override {
@@ -86,13 +84,15 @@ class SessionHost final : public Host {
  private:
   const OrtApi& api_;
   OrtKernelContext* context_;
+  int64_t cores_;
   size_t inputs_ = 0;
   size_t outputs_ = 0;
 };
 
 }  // namespace
 
-Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info) : op_(op), api_(api), isa_(chosen_isa()) {
+Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info)
+    : op_(op), api_(api), isa_(chosen_isa()), cores_(std::max<int64_t>(2, usable_cores())) {
   const Attribute revision = read_attribute(api, info, "revision", kRevision);
   const auto* number = std::get_if<int64_t>(&revision);
   if (number == nullptr || *number < 1 || *number > kRevision) {
@@ -108,7 +108,7 @@ Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info) : o
 
 OrtStatus* Node::compute(OrtKernelContext* context) const noexcept {
   return guarded(api_, [&] {
-    SessionHost host(api_, context);
+    SessionHost host(api_, context, cores_);
     std::vector<Tensor> inputs = constants_;
     for (size_t index = 0; index < inputs.size(); ++index) {
       if (!inputs[index].present()) inputs[index] = host.input(index);

@@ -20,6 +20,7 @@ class Node {
   const Operator& op_;
   const OrtApi& api_;
   Isa isa_;
+  int64_t cores_;
   std::vector<Attribute> attributes_;
   // By input, and absent for one that varies. Most inputs are constant, and asking the runtime for one is slow.
   std::vector<Tensor> constants_;

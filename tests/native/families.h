@@ -14,4 +14,7 @@ void test_dropout_mask(Draw& draw);
 void test_kl_div(Draw& draw);
 void test_kl_div_logits(Draw& draw);
 
+// Not an operator: affinity and quotas, on made-up systems.
+void test_usable_cores(Draw& draw);
+
 }  // namespace ortops::tests

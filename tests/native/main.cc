@@ -29,6 +29,7 @@ constexpr Family kFamilies[] = {
     {"dropout_mask", test_dropout_mask, 10, 100, 1'000'000},
     {"kl_div", test_kl_div, 40, 400, 100'000},
     {"kl_div_logits", test_kl_div_logits, 40, 400, 100'000},
+    {"usable_cores", test_usable_cores, 1, 1, 0},
 };
 // In full mode, some cases get a larger budget.
 constexpr int64_t kEveryLargeCase = 10;
