@@ -47,9 +47,10 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         path_or_bytes: str | bytes | os.PathLike[str],
         sess_options: onnxruntime.SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(path_or_bytes, register(sess_options), providers, **kwargs)
+        super().__init__(path_or_bytes, register(sess_options), providers, provider_options, **kwargs)
         asked = (provider if isinstance(provider, str) else provider[0] for provider in providers or ())
         devices = sorted({*asked, *self.get_providers()} - _HOST_PROVIDERS)
         if devices and _has_our_nodes(path_or_bytes):
@@ -58,6 +59,10 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 "and from each of them; for a GPU, use the original model or `ortops lower`",
                 stacklevel=2,
             )
+
+    def get_session_options(self) -> onnxruntime.SessionOptions:
+        """The runtime hands out a copy that has lost its custom operators, so ours are loaded again."""
+        return register(super().get_session_options())
 
 
 def _has_our_nodes(model: str | bytes | os.PathLike[str]) -> bool:

@@ -1,7 +1,10 @@
 // The entry point that ONNX Runtime calls, and each operator as the C structure that it wants.
+#include <dlfcn.h>
+
 #include <array>
 #include <charconv>
 #include <deque>
+#include <string>
 #include <string_view>
 
 #include "ops/registry.h"
@@ -81,6 +84,30 @@ bool is_supported(std::string_view version) {
   return minor >= kOldestMinorVersion;
 }
 
+bool is_python_binding(const OrtApiBase& base) {
+  Dl_info module{};
+  return dladdr(&base, &module) != 0 && module.dli_fname != nullptr &&
+         std::string_view(module.dli_fname).find("onnxruntime_pybind11_state") != std::string_view::npos;
+}
+
+// Adding the domain twice would fail later, when a session is made, and no call tells which domains options have. So
+// each addition leaves a config entry with the address of the options. Copies inherit the entries.
+// `CloneSessionOptions` copies the domain too, but Python's `get_session_options` does not: there the last entry must
+// be the options' own.
+void add_domain_once(const OrtApi& api, OrtSessionOptions* options, bool copies_lose_domains) {
+  const auto key = [](int index) { return "ortops.registered." + std::to_string(index); };
+  const std::string address = std::to_string(reinterpret_cast<uintptr_t>(options));
+  int entries = 0;
+  std::array<char, 32> last{};
+  for (size_t size = last.size();
+       succeeded(api, api.GetSessionConfigEntry(options, key(entries).c_str(), last.data(), &size)); size = last.size())
+    ++entries;
+  if (entries > 0 && (!copies_lose_domains || address == last.data())) return;
+  static OrtCustomOpDomain* const kDomain = make_domain(api);
+  check(api, api.AddCustomOpDomain(options, kDomain));
+  check(api, api.AddSessionConfigEntry(options, key(entries).c_str(), address.c_str()));
+}
+
 OrtStatus* register_operators(OrtSessionOptions* options, const OrtApiBase& base) {
   // Every runtime has version 1, which is enough to report an error.
   return guarded(*base.GetApi(1), [&] {
@@ -90,14 +117,7 @@ OrtStatus* register_operators(OrtSessionOptions* options, const OrtApiBase& base
     }
     const OrtApi& api = *base.GetApi(kApiVersion);
     chosen_isa();  // an unknown name should fail now
-    // Adding the domain twice would fail later, when a session is made.
-    const char* const marker = "ortops.registered";
-    int registered = 0;
-    check(api, api.HasSessionConfigEntry(options, marker, &registered));
-    if (registered != 0) return;
-    static OrtCustomOpDomain* const kDomain = make_domain(api);
-    check(api, api.AddCustomOpDomain(options, kDomain));
-    check(api, api.AddSessionConfigEntry(options, marker, "1"));
+    add_domain_once(api, options, is_python_binding(base));
   });
 }
 
