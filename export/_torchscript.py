@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx import register_custom_op_symbolic, symbolic_helper, unregister_custom_op_symbolic  # type: ignore[attr-defined]
+from torch.onnx._internal.torchscript_exporter import symbolic_opset13
 from torch.onnx._internal.torchscript_exporter.registration import registry
 
 from ortops._operators import DROPOUT_MASK
@@ -36,15 +37,40 @@ def register_operators() -> None:
         register_custom_op_symbolic(operator.op.name(), functools.partial(_export, operator), _BASE_OPSET)
 
 
-@contextlib.contextmanager
-def overriding(op: Any, symbolic: Symbolic) -> Iterator[None]:
+def overriding(op: Any, symbolic: Symbolic) -> contextlib.AbstractContextManager[None]:
     """Export one of PyTorch's operators by `symbolic` for a while, unless the user has a symbolic for it."""
-    name = op.name()
+    return _registered(op.name(), lambda g, *values: _translate(op, symbolic, g, values))
+
+
+def keeping_unflatten_dynamic() -> contextlib.AbstractContextManager[None]:
+    """The exporter's own `unflatten` defeats its shape inference, which then takes the example's sizes for constants.
+
+    `nn.MultiheadAttention` would run at the traced length alone.
+    """
+    return _registered("aten::unflatten", _unflatten)
+
+
+def _unflatten(g: Any, data: Any, dim: Any, sizes: Any) -> Any:
+    rank = symbolic_helper._get_tensor_rank(data)
+    if rank is None or not symbolic_helper._is_constant(dim):
+        return symbolic_opset13.unflatten(g, data, dim, sizes)
+    axis = _python_value(dim) % rank
+    shape = g.op("Shape", data)
+
+    def kept(axes: range) -> list[Any]:
+        return [g.op("Gather", shape, g.op("Constant", value_t=torch.tensor([index])), axis_i=0) for index in axes]
+
+    target = g.op("Concat", *kept(range(axis)), sizes, *kept(range(axis + 1, rank)), axis_i=0)
+    return g.op("Reshape", data, target, allowzero_i=0)
+
+
+@contextlib.contextmanager
+def _registered(name: str, function: Callable[..., Any]) -> Iterator[None]:
     group = registry.get_function_group(name)
     if group is not None and group._functions._overrides:
         yield
         return
-    register_custom_op_symbolic(name, lambda g, *values: _translate(op, symbolic, g, values), MIN_OPSET)
+    register_custom_op_symbolic(name, function, MIN_OPSET)
     try:
         yield
     finally:

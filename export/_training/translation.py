@@ -16,7 +16,7 @@ from torch.export import graph_signature as specs
 from torch.utils import _pytree as pytree
 
 from ortops._operators.builder import Builder
-from ortops.export import _dynamo
+from ortops.export import _dynamo, _reductions
 from ortops.export._training.inputs import Input
 from ortops.export._training.tracing import Trace
 from ortops.export._training.weights import Weight
@@ -37,7 +37,8 @@ class Passes:
 
 
 def translate(trace: Trace, inputs: Sequence[Input], weights: Sequence[Weight], options: Mapping[str, Any]) -> Passes:
-    table = {torch.ops.aten.copy.default: _dynamo.translation(_copy), **(options.get("custom_translation_table") or {})}
+    table = {torch.ops.aten.copy.default: _dynamo.translation(_copy), **_reductions.translations()}
+    table.update(options.get("custom_translation_table") or {})
     options = {"verbose": False, **options, "custom_translation_table": table}
     try:
         with warnings.catch_warnings(action="ignore"):  # they are about our trace, not the user's model
