@@ -13,7 +13,8 @@ MAY_INCLUDE = {
     "simd": {"core", "simd", "hwy"},
     "ops": {"core", "simd", "ops"},
     "ort": {"core", "ops", "ort", "onnxruntime_c_api.h"},
-    "python": {"core", "ops"},
+    "cuda": {"core", "ops", "cuda"},
+    "python": {"core", "ops", "cuda"},
 }
 
 
@@ -57,3 +58,31 @@ def test_no_parts_of_the_package_import_each_other():
         uses[part] = {name.split(".")[1] for name in names if name.startswith("ortops.")} & parts.keys() - {part}
     assert "torch" in uses["export"]
     graphlib.TopologicalSorter(uses).prepare()
+
+
+FUSION = ROOT / "ortops" / "_fusion"
+FUSION_ROOMS = ("graph", "editing", "masks", "rules", "passes")
+
+
+def fusion_imports():
+    """For each module of `_fusion`, as the parts of its name, the other ones that it imports, if only for typing."""
+    paths = {path.relative_to(FUSION).with_suffix("").parts: path for path in FUSION.glob("*/**/*.py")}
+    modules = {parts[:-1] if parts[-1] == "__init__" else parts: path for parts, path in paths.items()}
+    uses = {}
+    for module, path in modules.items():
+        names = [tuple(name.split(".")[2:]) for name in imported(path) if name.startswith("ortops._fusion.")]
+        uses[module] = {name if name in modules else name[:-1] for name in names}
+    return uses
+
+
+def test_fusion_rooms_import_one_way():
+    uses = fusion_imports()
+    assert {module[0] for module in uses} == set(FUSION_ROOMS)
+    pairs = [(module, used) for module in uses for used in uses[module]]
+    assert ("graph", "facts") in {used for _, used in pairs}
+    assert [(a, b) for a, b in pairs if not b or FUSION_ROOMS.index(b[0]) > FUSION_ROOMS.index(a[0])] == []
+    assert [(a, b) for a, b in pairs if a[0] == b[0] == "rules" and a[1] != b[1]] == []
+
+
+def test_no_modules_of_fusion_import_each_other():
+    graphlib.TopologicalSorter(fusion_imports()).prepare()

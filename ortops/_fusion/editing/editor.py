@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
-from ortops._fusion.editing.report import Fused, NearMiss
+from ortops._fusion.editing.report import Fused, NearMiss, Report
 from ortops._fusion.graph.dims import Dim, quotient, static
 from ortops._fusion.graph.facts import Facts
-from ortops._fusion.graph.nodes import attribute, is_used, label, only_takes_type, op_of, operands, subgraphs
+from ortops._fusion.graph.nodes import attribute, blaming, is_used, label, only_takes_type, op_of, operands, subgraphs
 from ortops._operators.bodies import root_graphs
 from ortops._operators.builder import Builder
 from ortops._operators.signature import DOMAIN, MIN_OPSET
 
 _Analysis = TypeVar("_Analysis")
+# For each operator, the rules that start from such a node, in the order in which they are tried.
+Rules: TypeAlias = Mapping[str, Sequence[Callable[["Editor", ir.Node], None]]]
 
 
 class NearMissError(Exception):
@@ -45,6 +47,16 @@ class Editor:
             self._analyses[kind] = kind(self.facts)
         analysis: _Analysis = self._analyses[kind]
         return analysis
+
+    def apply(self, rules: Rules) -> Report:
+        """Try `rules` at every node, in subgraphs too, until one of them fuses there. Then `finish`."""
+        for node in list(ir.traversal.RecursiveGraphIterator(self.model.graph)):
+            done = len(self.fused)
+            for rule in rules.get(op_of(node), ()):
+                if len(self.fused) == done:
+                    with blaming(node):
+                        rule(self, node)
+        return self.finish()
 
     @contextmanager
     def attempt(self, operator: str, anchor: ir.Node) -> Iterator[Edit]:
@@ -78,10 +90,14 @@ class Editor:
         for value in (node.outputs[0] for node in edit.nodes if node.domain == DOMAIN):
             self.facts.declare(value)
 
-    def finish(self) -> None:
-        """Remove what the edits made dead, and put the nodes back in order."""
-        if not self._maybe_dead:
-            return
+    def finish(self) -> Report:
+        """Remove what the edits made dead, put the nodes back in order, and say what was done."""
+        if self._maybe_dead:
+            self._remove_dead()
+            self.model.graph.sort()
+        return Report(tuple(self.fused), tuple(self.near_misses))
+
+    def _remove_dead(self) -> None:
         while self._maybe_dead:
             value = self._maybe_dead.pop()
             node = value.producer()
@@ -92,7 +108,6 @@ class Editor:
             elif node is not None and node.graph is not None and not any(map(is_used, node.outputs)):
                 self._maybe_dead.extend(_detach(node))
                 node.graph.remove(node)
-        self.model.graph.sort()
 
     def _replace(self, old: ir.Value, new: ir.Value) -> None:
         self.facts.alias(new, old)

@@ -37,6 +37,9 @@ class Report:
     near_misses: tuple[NearMiss, ...] = ()
     notes: tuple[str, ...] = ()
 
+    def __add__(self, later: Report) -> Report:
+        return Report(self.fused + later.fused, self.near_misses + later.near_misses, self.notes + later.notes)
+
     @property
     def counts(self) -> dict[str, int]:
         """How many nodes of each operator were written."""

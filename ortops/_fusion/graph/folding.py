@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ortops._fusion.graph.dims import Dim, at_most, is_plausible, product, quotient
+from ortops._fusion.graph.knowledge import Knowledge
 from ortops._fusion.graph.nodes import COMPARISONS, RESHAPES, attribute, op_of, operand, operands
-
-if TYPE_CHECKING:
-    from ortops._fusion.graph.facts import Facts
 
 
 def _divide(a: NDArray[Any], b: NDArray[Any]) -> Any:
@@ -58,7 +56,7 @@ def evaluate(op: str, arguments: Sequence[NDArray[Any]], dtype: ir.DataType) -> 
         return np.asarray(_ELEMENTWISE[op](*arguments)).astype(dtype.numpy())
 
 
-def fold(facts: Facts, node: ir.Node, shape: tuple[int, ...], dtype: ir.DataType) -> NDArray[Any] | None:
+def fold(facts: Knowledge, node: ir.Node, shape: tuple[int, ...], dtype: ir.DataType) -> NDArray[Any] | None:
     """What is known of the elements of a node's output, whose shape and type are given."""
     try:
         result = _elements(facts, node, shape, dtype)
@@ -73,7 +71,7 @@ def fold(facts: Facts, node: ir.Node, shape: tuple[int, ...], dtype: ir.DataType
     return result if dtype.is_integer() or dtype == ir.DataType.BOOL else None
 
 
-def _elements(facts: Facts, node: ir.Node, shape: tuple[int, ...], dtype: ir.DataType) -> Any:
+def _elements(facts: Knowledge, node: ir.Node, shape: tuple[int, ...], dtype: ir.DataType) -> Any:
     op = op_of(node)
     if op in ("Shape", "Size"):
         sizes = facts.shape(operand(node))
@@ -98,7 +96,7 @@ def _elements(facts: Facts, node: ir.Node, shape: tuple[int, ...], dtype: ir.Dat
     return _moved(facts, node, arrays, shape)
 
 
-def _moved(facts: Facts, node: ir.Node, arrays: list[NDArray[Any]], shape: tuple[int, ...]) -> Any:
+def _moved(facts: Knowledge, node: ir.Node, arrays: list[NDArray[Any]], shape: tuple[int, ...]) -> Any:
     op, data = op_of(node), arrays[0]
     if op in RESHAPES:
         return data
@@ -134,7 +132,7 @@ def compare(op: str, low: Dim, high: Dim) -> bool | None:
     return True if at_most(least, low) else False if at_most(high, least - 1) else None
 
 
-def _on_sizes(facts: Facts, op: str, *sizes: Any) -> Dim | None:
+def _on_sizes(facts: Knowledge, op: str, *sizes: Any) -> Dim | None:
     if op == "Where":
         return None if sizes[0] is None else sizes[1] if sizes[0] else sizes[2]
     if None in sizes:

@@ -21,6 +21,8 @@ VENDOR_DEFORMABLE_ATTENTION = (
     "mmdeploy::MMCVMultiScaleDeformableAttention",
     TENSORRT_PLUGIN,
 )
+# Attributes of `Constant` that hold no dense tensor of numbers.
+_UNREAD_CONSTANTS = ("sparse_value", "value_string", "value_strings")
 
 
 class MalformedNodeError(ValueError):
@@ -74,6 +76,16 @@ def only_reader(value: ir.Value) -> ir.Node | None:
 
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
+
+
+def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor behind a constant, unread. An initializer that is also an input can be overridden, so it is none."""
+    producer = value.producer()
+    if value.is_graph_input() or (producer is not None and op_of(producer) != "Constant"):
+        return None
+    if producer is not None and any(a.is_ref() or a.name in _UNREAD_CONSTANTS for a in producer.attributes.values()):
+        return None
+    return ir.convenience.get_const_tensor(value)
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

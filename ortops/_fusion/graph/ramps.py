@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from ortops._fusion.graph import folding, views
 from ortops._fusion.graph.dims import Dim, Shape, at_most, is_plausible, static
-from ortops._fusion.graph.facts import Facts, stored_tensor
-from ortops._fusion.graph.nodes import COMPARISONS, attribute, op_of, operand, operands
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import COMPARISONS, attribute, op_of, operand, operands, stored_tensor
 from ortops._fusion.graph.shape_rules import slice_bounds
 
 # Masks are built in few steps. A longer trail leads into the network itself.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from ortops._fusion.graph.dims import Dim, Shape, at_most, product, quotient, static
+from ortops._fusion.graph.knowledge import Knowledge
 from ortops._fusion.graph.nodes import (
     COMPARISONS,
     TENSORRT_PLUGIN,
@@ -22,9 +22,6 @@ from ortops._fusion.graph.products import FUSED_PRODUCTS, equation_of
 from ortops._operators.bodies import attributes_of
 from ortops._operators.signature import DOMAIN
 
-if TYPE_CHECKING:
-    from ortops._fusion.graph.facts import Facts
-
 # Exporters write "to the end" as a number at least this large.
 _ENDLESS = 2**31 - 1
 _PREDICATES = COMPARISONS | {"And", "Or", "Xor", "Not", "IsNaN", "IsInf"}
@@ -34,7 +31,7 @@ class UnknownShapeError(Exception):
     """Not even the rank of the result is known."""
 
 
-def result_type(facts: Facts, node: ir.Node) -> ir.DataType | None:
+def result_type(facts: Knowledge, node: ir.Node) -> ir.DataType | None:
     op = op_of(node)
     if op in _PREDICATES:
         return ir.DataType.BOOL
@@ -63,7 +60,7 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
-def slice_bounds(facts: Facts, node: ir.Node) -> dict[int, tuple[Dim, Dim] | None] | None:
+def slice_bounds(facts: Knowledge, node: ir.Node) -> dict[int, tuple[Dim, Dim] | None] | None:
     """For each axis that a `Slice` cuts, its start and end counted from the front, if they are known and the step is 1.
 
     They are not clamped to the length of the axis. None if not even the axes and the steps are known.
@@ -89,39 +86,39 @@ def _from_front(edge: Dim | None, size: Dim) -> Dim | None:
     return size + edge if at_most(edge, -1) else None
 
 
-def _shape(facts: Facts, value: ir.Value) -> Shape:
+def _shape(facts: Knowledge, value: ir.Value) -> Shape:
     shape = facts.shape(value)
     if shape is None:
         raise UnknownShapeError
     return shape
 
 
-def _sizes(facts: Facts, value: ir.Value | None) -> list[Dim | None]:
+def _sizes(facts: Knowledge, value: ir.Value | None) -> list[Dim | None]:
     sizes = facts.sizes(value)
     if sizes is None:
         raise UnknownShapeError
     return sizes
 
 
-def _requested(facts: Facts, value: ir.Value) -> Shape:
+def _requested(facts: Knowledge, value: ir.Value) -> Shape:
     sizes = enumerate(_sizes(facts, value))
     return tuple(facts.local_unknown(value, axis) if size is None else size for axis, size in sizes)
 
 
-def _same(facts: Facts, node: ir.Node) -> list[Shape]:
+def _same(facts: Knowledge, node: ir.Node) -> list[Shape]:
     return [_shape(facts, operand(node))]
 
 
-def _elementwise(facts: Facts, node: ir.Node) -> list[Shape]:
+def _elementwise(facts: Knowledge, node: ir.Node) -> list[Shape]:
     return [broadcast([_shape(facts, value) for value in operands(node)])]
 
 
-def _shape_of(facts: Facts, node: ir.Node) -> list[Shape]:
+def _shape_of(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape = facts.shape(operand(node))
     return [(facts.unknown() if shape is None else len(shape[attribute(node, "start") : attribute(node, "end")]),)]
 
 
-def _reshape(facts: Facts, node: ir.Node) -> list[Shape]:
+def _reshape(facts: Knowledge, node: ir.Node) -> list[Shape]:
     before, after = facts.shape(operand(node)), _sizes(facts, operand(node, 1))
     if not attribute(node, "allowzero"):
         after = [(before[axis] if before else None) if size == 0 else size for axis, size in enumerate(after)]
@@ -133,12 +130,12 @@ def _reshape(facts: Facts, node: ir.Node) -> list[Shape]:
     return [tuple(facts.unknown() if size is None or size == -1 else size for size in after)]
 
 
-def _flatten(facts: Facts, node: ir.Node) -> list[Shape]:
+def _flatten(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape, axis = _shape(facts, operand(node)), attribute(node, "axis", 1)
     return [(product(shape[:axis]), product(shape[axis:]))]
 
 
-def _squeeze(facts: Facts, node: ir.Node) -> list[Shape]:
+def _squeeze(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape, axes = _shape(facts, operand(node)), facts.integers(node, 1, "axes")
     if axes is None or (not axes and static(shape) is None):
         raise UnknownShapeError
@@ -146,7 +143,7 @@ def _squeeze(facts: Facts, node: ir.Node) -> list[Shape]:
     return [tuple(size for axis, size in enumerate(shape) if axis not in gone)]
 
 
-def _unsqueeze(facts: Facts, node: ir.Node) -> list[Shape]:
+def _unsqueeze(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape, axes = list(_shape(facts, operand(node))), facts.integers(node, 1, "axes")
     if axes is None:
         raise UnknownShapeError
@@ -160,7 +157,7 @@ def permutation(node: ir.Node, rank: int) -> tuple[int, ...]:
     return tuple(attribute(node, "perm", range(rank - 1, -1, -1)))
 
 
-def _transpose(facts: Facts, node: ir.Node) -> list[Shape]:
+def _transpose(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape = facts.shape(operand(node))
     if shape is None and "perm" in node.attributes:
         return [tuple(facts.unknown() for _ in attribute(node, "perm"))]
@@ -168,16 +165,16 @@ def _transpose(facts: Facts, node: ir.Node) -> list[Shape]:
     return [tuple(shape[axis] for axis in permutation(node, len(shape)))]
 
 
-def _expand(facts: Facts, node: ir.Node) -> list[Shape]:
+def _expand(facts: Knowledge, node: ir.Node) -> list[Shape]:
     return [broadcast([_requested(facts, operand(node, 1)), _shape(facts, operand(node))])]
 
 
-def _tile(facts: Facts, node: ir.Node) -> list[Shape]:
+def _tile(facts: Knowledge, node: ir.Node) -> list[Shape]:
     pairs = zip(_shape(facts, operand(node)), _requested(facts, operand(node, 1)), strict=True)
     return [tuple(size * repeats for size, repeats in pairs)]
 
 
-def _concat(facts: Facts, node: ir.Node) -> list[Shape]:
+def _concat(facts: Knowledge, node: ir.Node) -> list[Shape]:
     # Old exporters join an empty list to tensors of any rank.
     shapes = [_shape(facts, value) for value in operands(node)]
     shapes = [shape for shape in shapes if shape != (0,)] or shapes
@@ -187,7 +184,7 @@ def _concat(facts: Facts, node: ir.Node) -> list[Shape]:
     return [tuple(result)]
 
 
-def _slice(facts: Facts, node: ir.Node) -> list[Shape]:
+def _slice(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape = list(_shape(facts, operand(node)))
     if (bounds := slice_bounds(facts, node)) is None:
         raise UnknownShapeError
@@ -206,7 +203,7 @@ def _slice(facts: Facts, node: ir.Node) -> list[Shape]:
     return [tuple(shape)]
 
 
-def _split(facts: Facts, node: ir.Node) -> list[Shape]:
+def _split(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape, parts = _shape(facts, operand(node)), len(node.outputs)
     axis = range(len(shape))[attribute(node, "axis", 0)]
     given = optional_input(node, 1)
@@ -220,7 +217,7 @@ def _sequence(*_: object) -> list[Shape]:
     raise UnknownShapeError
 
 
-def _piece(facts: Facts, node: ir.Node) -> list[Shape]:
+def _piece(facts: Knowledge, node: ir.Node) -> list[Shape]:
     """`chunk` and `unbind` can be exported as a `SplitToSequence`, and a `SequenceAt` for each piece."""
     split = operand(node).producer()
     if split is None or op_of(split) != "SplitToSequence":
@@ -239,7 +236,7 @@ def _piece(facts: Facts, node: ir.Node) -> list[Shape]:
     return [tuple(shape)]
 
 
-def _pad(facts: Facts, node: ir.Node) -> list[Shape]:
+def _pad(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape = list(_shape(facts, operand(node)))
     pads, axes = facts.sizes(optional_input(node, 1)), facts.integers(node, 3)
     if pads is None or axes is None:
@@ -250,7 +247,7 @@ def _pad(facts: Facts, node: ir.Node) -> list[Shape]:
     return [tuple(shape)]
 
 
-def _range(facts: Facts, node: ir.Node) -> list[Shape]:
+def _range(facts: Knowledge, node: ir.Node) -> list[Shape]:
     start, end, step = ((facts.sizes(value) or [None])[0] for value in operands(node))
     if numbers := static((start, end, step)):
         return [(len(range(*numbers)),)]
@@ -259,13 +256,13 @@ def _range(facts: Facts, node: ir.Node) -> list[Shape]:
     return [(end - start,)]
 
 
-def _gather(facts: Facts, node: ir.Node) -> list[Shape]:
+def _gather(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape = _shape(facts, operand(node))
     axis = range(len(shape))[attribute(node, "axis", 0)]
     return [(*shape[:axis], *_shape(facts, operand(node, 1)), *shape[axis + 1 :])]
 
 
-def _reduce(facts: Facts, node: ir.Node) -> list[Shape]:
+def _reduce(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shape, axes = _shape(facts, operand(node)), facts.integers(node, 1, "axes")
     if axes is None:
         raise UnknownShapeError
@@ -275,12 +272,12 @@ def _reduce(facts: Facts, node: ir.Node) -> list[Shape]:
     return [tuple(1 if axis in gone else size for axis, size in enumerate(shape) if keep or axis not in gone)]
 
 
-def _matmul(facts: Facts, node: ir.Node) -> list[Shape]:
+def _matmul(facts: Knowledge, node: ir.Node) -> list[Shape]:
     left, right = (_shape(facts, value) for value in operands(node))
     return [(*broadcast([left[:-2], right[:-2]]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))]
 
 
-def product_labels(facts: Facts, node: ir.Node) -> tuple[list[str], list[str], list[str]] | None:
+def product_labels(facts: Knowledge, node: ir.Node) -> tuple[list[str], list[str], list[str]] | None:
     """A `MatMul` or an `Einsum` of two tensors, as a label for each axis of the inputs and of the output."""
     shapes = [shape for shape in map(facts.shape, operands(node)) if shape is not None]
     if len(shapes) != 2 or len(node.inputs) != 2:
@@ -299,7 +296,7 @@ def product_labels(facts: Facts, node: ir.Node) -> tuple[list[str], list[str], l
     return left, right, result
 
 
-def _einsum(facts: Facts, node: ir.Node) -> list[Shape]:
+def _einsum(facts: Knowledge, node: ir.Node) -> list[Shape]:
     labels = product_labels(facts, node)
     if labels is None:
         raise UnknownShapeError
@@ -307,7 +304,7 @@ def _einsum(facts: Facts, node: ir.Node) -> list[Shape]:
     return [broadcast([tuple(size.get(name, 1) for name in labels[2]) for size in sizes])]
 
 
-def _our_attention(facts: Facts, node: ir.Node) -> list[Shape]:
+def _our_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
     attributes = attributes_of(node)
     query, key, value = (
         [_shape(facts, operand(node, index))[axis] for axis in attributes[f"{name}_perm"]]
@@ -317,7 +314,7 @@ def _our_attention(facts: Facts, node: ir.Node) -> list[Shape]:
     return [tuple(result[axis] for axis in attributes["output_perm"])]
 
 
-def _deformable_attention(facts: Facts, node: ir.Node) -> list[Shape]:
+def _deformable_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
     value = _shape(facts, operand(node))
     locations = next(shape for shape in (_shape(facts, v) for v in operands(node)[1:]) if len(shape) > 3)
     width = value[2:] if op_of(node) == TENSORRT_PLUGIN else (value[2] * value[3],)
@@ -332,7 +329,7 @@ _UNARY = (
     "com.microsoft::SkipLayerNormalization com.microsoft::SkipSimplifiedLayerNormalization"
 )
 
-RULES: dict[str, Callable[[Facts, ir.Node], list[Shape]]] = {
+RULES: dict[str, Callable[[Knowledge, ir.Node], list[Shape]]] = {
     **dict.fromkeys(_UNARY.split(), _same),
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Where"), _elementwise),
     **dict.fromkeys(("And", "Or", "Xor", *COMPARISONS), _elementwise),

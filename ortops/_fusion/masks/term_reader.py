@@ -12,12 +12,12 @@ import onnx_ir as ir
 from ortops._fusion.editing.editor import NearMissError
 from ortops._fusion.graph import folding, views
 from ortops._fusion.graph.dims import Dim, at_most, static
-from ortops._fusion.graph.facts import Facts, stored_tensor
-from ortops._fusion.graph.nodes import COMPARISONS, attribute, op_of, operand, operands, optional_input
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import COMPARISONS, attribute, op_of, operand, operands, optional_input, stored_tensor
 from ortops._fusion.graph.ramps import MAX_DEPTH, Ramps
 from ortops._fusion.graph.shape_rules import slice_bounds
 from ortops._fusion.graph.views import Part, View
-from ortops._fusion.masks.gates import Step, as_gate, possible_values
+from ortops._fusion.masks.filters import ScoreChange, as_filter, possible_values
 from ortops._fusion.masks.terms import BOOL, KEY, QUERY, Cut, Term, apply, cut, limit, scalar
 from ortops._operators.attention import OPEN
 
@@ -185,12 +185,22 @@ class TermReader:
         )
         if block is None or mask is None or block.number is None or (mask.dtype != BOOL and block.number != 0):
             return None
-        step = Step(mask if block.number else apply("Not", mask), -math.inf) if mask.dtype == BOOL else Step(mask)
-        gate = as_gate(step, sizes[QUERY], new, bottom_right=False)
-        if gate is None or gate.flags or len(gate.levels) != 1 or gate.band.left != OPEN or gate.band.right < -1:
+        step = (
+            ScoreChange(mask if block.number else apply("Not", mask), -math.inf)
+            if mask.dtype == BOOL
+            else ScoreChange(mask)
+        )
+        key_filter = as_filter(step, sizes[QUERY], new, bottom_right=False)
+        if (
+            key_filter is None
+            or key_filter.flags
+            or len(key_filter.levels) != 1
+            or key_filter.band.left != OPEN
+            or key_filter.band.right < -1
+        ):
             return None
-        hidden = scalar(not block.number if mask.dtype == BOOL else min(gate.levels), mask.dtype)
-        return apply("Where", limit(cached + gate.band.right, sizes[QUERY], sizes[KEY]), block, hidden)
+        hidden = scalar(not block.number if mask.dtype == BOOL else min(key_filter.levels), mask.dtype)
+        return apply("Where", limit(cached + key_filter.band.right, sizes[QUERY], sizes[KEY]), block, hidden)
 
     def _triangle(self, node: ir.Node, view: View, depth: int) -> Term | None:
         diagonal = self._facts.sizes(optional_input(node, 1)) if optional_input(node, 1) else [0]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ortops._fusion.editing.arranging import arrange
 from ortops._fusion.editing.editor import Edit
 from ortops._fusion.graph import folding, views
 from ortops._fusion.graph.dims import Dim
@@ -129,11 +130,11 @@ def write(g: Edit, term: Term, sizes: Mapping[str, Dim], near: Sequence[ir.Value
 
     def build() -> ir.Value:
         if term.source is not None and not term.is_repeated:
-            return views.arrange(g, *term.source, sizes, near)
+            return arrange(g, *term.source, sizes, near)
         if term.op == "scalar":
             return g.constant(term.data)
         if term.op == "array":
-            return views.arrange(g, g.constant(term.data[0]), term.data[1], sizes, near)
+            return arrange(g, g.constant(term.data[0]), term.data[1], sizes, near)
         args = [write(g, arg, sizes, near) for arg in term.args]
         if term.op == "cut":
             *edges, index = term.data.edges

@@ -10,11 +10,10 @@ import onnx_ir as ir
 from ortops._fusion.editing import dropout
 from ortops._fusion.editing.editor import Editor
 from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.idioms import after_nan_guard, constant_scale, is_over_last_axis
 from ortops._fusion.graph.nodes import FLOATS, only_reader, op_of, operand
-from ortops._fusion.masks.masks import SWALLOWS
+from ortops._fusion.masks.masking import SWALLOWS
 from ortops._fusion.masks.term_reader import TermReader
-from ortops._fusion.rules.attention.operands import constant_scale
-from ortops._fusion.rules.attention.scores import after_nan_guard, is_over_last_axis
 from ortops._operators.softmax_dropout import SOFTMAX_DROPOUT
 
 # Shorter rows do not fill the kernel's vectors, and ONNX Runtime's own nodes are as fast.

@@ -13,12 +13,13 @@ from ortops._fusion.editing.editor import Edit, NearMissError
 from ortops._fusion.graph import views
 from ortops._fusion.graph.dims import Dim
 from ortops._fusion.graph.nodes import FLOATS
-from ortops._fusion.masks import masks, terms
-from ortops._fusion.masks.gates import Band, Step
+from ortops._fusion.masks import terms
+from ortops._fusion.masks.filters import Band, ScoreChange
+from ortops._fusion.masks.masking import Masking, resolve
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY, WIDTH, Term
 from ortops._fusion.rules.attention import operands
-from ortops._fusion.rules.attention.operands import Stop
+from ortops._fusion.rules.attention.operands import Candidate
 from ortops._operators.attention import ATTENTION, OPEN
 
 QUERY_ROLES = (BATCH, HEAD, QUERY, WIDTH)
@@ -26,18 +27,18 @@ KEY_ROLES = (BATCH, HEAD, KEY, WIDTH)
 
 
 @dataclass
-class Found:
+class AttentionMatch:
     """Attention as a graph has it. Each operand comes with all the tensors that could stand for it, nearest first."""
 
     # Of batch, head, query and key, in that order.
     sizes: Mapping[str, Dim]
-    query: list[Stop]
-    key: list[Stop]
-    value: list[Stop]
-    result: list[Stop]
+    query: list[Candidate]
+    key: list[Candidate]
+    value: list[Candidate]
+    result: list[Candidate]
     # None stands for 1 / sqrt(width), where the width is not a number.
     scale: float | None = 1.0
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ScoreChange] = field(default_factory=list)
     # Factors of the scores that vary, but not from key to key.
     factors: list[Term] = field(default_factory=list)
     band: Band = field(default_factory=Band)
@@ -48,24 +49,28 @@ class Found:
     inputs: dict[str, ir.Value | None] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
 
-    def sizes_of(self, stops: Sequence[Stop], roles: Sequence[str]) -> dict[str, Dim]:
+    def sizes_of(self, candidates: Sequence[Candidate], roles: Sequence[str]) -> dict[str, Dim]:
         """The size of each role. Lengths and widths are the operand's own."""
-        own = {part.role: part.size for part in views.in_memory(stops[0].view)}
+        own = {part.role: part.size for part in views.in_memory(candidates[0].view)}
         return {role: own.get(WIDTH, 1) if role == WIDTH else self.sizes[role] for role in roles}
 
-    def best(self) -> list[Stop | None]:
+    def best(self) -> list[Candidate | None]:
         """Where to read query, key and value, and where to write. None where nothing can be used in place."""
         query, result = (
             max(
-                (s for s in stops if operands.is_usable(s, self.sizes_of(stops, QUERY_ROLES))),
+                (s for s in candidates if operands.is_usable(s, self.sizes_of(candidates, QUERY_ROLES))),
                 key=operands.merit,
                 default=None,
             )
-            for stops in (self.query, self.result)
+            for candidates in (self.query, self.result)
         )
         keys, values = (
-            [stop for stop in stops if operands.is_usable(stop, self.sizes_of(stops, KEY_ROLES), is_shared=True)]
-            for stops in (self.key, self.value)
+            [
+                candidate
+                for candidate in candidates
+                if operands.is_usable(candidate, self.sizes_of(candidates, KEY_ROLES), is_shared=True)
+            ]
+            for candidates in (self.key, self.value)
         )
         pairs = [
             p for p in itertools.product(keys, values) if len({operands.key_heads(s, self.sizes[HEAD]) for s in p}) == 1
@@ -78,30 +83,30 @@ class Found:
         return [query, key, value, result]
 
 
-def write(g: Edit, found: Found, reader: TermReader, only_if_better: bool = False) -> Sequence[ir.Value]:
+def write(g: Edit, found: AttentionMatch, reader: TermReader, only_if_better: bool = False) -> Sequence[ir.Value]:
     """Replace the attention that was found, and return the outputs of the new node."""
-    masking = masks.resolve(found.steps, reader, found.sizes[QUERY], found.sizes[KEY], found.band, found.may_average)
+    masking = resolve(found.steps, reader, found.sizes[QUERY], found.sizes[KEY], found.band, found.may_average)
     best = found.best()
-    g.absorbed += sorted({copy for stop in best if stop is not None for copy in stop.passed})
+    g.absorbed += sorted({copy for candidate in best if candidate is not None for copy in candidate.passed})
     is_smaller = masking.band != found.band or any(step.term.is_repeated for step in found.steps)
     if only_if_better and not g.absorbed and not is_smaller:
         return ()
     g.absorbed += _describe(masking)
 
     nearest = [found.query[0], found.key[0], found.value[0]]
-    near = [(stop or first).value for stop, first in zip(best, nearest, strict=False)]
+    near = [(candidate or first).value for candidate, first in zip(best, nearest, strict=False)]
     dtypes = {dtype for value in near if (dtype := g.facts.dtype(value)) is not None}
     if not dtypes or not dtypes <= FLOATS:
         raise NearMissError(f"it computes in {', '.join(sorted(t.name for t in dtypes - FLOATS)) or 'an unknown type'}")
     dtype = min(dtypes) if len(dtypes) == 1 else ir.DataType.FLOAT
 
     inputs, attributes, scale = dict(found.inputs), dict(found.attributes), found.scale
-    for name, stop, stops in zip(ATTENTION.inputs, best, (found.query, found.key, found.value), strict=False):
+    for name, candidate, candidates in zip(ATTENTION.inputs, best, (found.query, found.key, found.value), strict=False):
         roles = QUERY_ROLES if name == "query" else KEY_ROLES
-        stop = stop or operands.made_usable(g, stops[0], found.sizes_of(stops, roles), near)
-        value, attributes[f"{name}_perm"] = operands.as_input(g, stop, roles, near)
+        candidate = candidate or operands.made_usable(g, candidates[0], found.sizes_of(candidates, roles), near)
+        value, attributes[f"{name}_perm"] = operands.as_input(g, candidate, roles, near)
         inputs[name] = g.cast(value, dtype) if len(dtypes) > 1 else value
-        scale = scale and scale * stop.scale
+        scale = scale and scale * candidate.scale
     for factor in found.factors:
         order = [attributes["query_perm"].index(axis) for axis in range(4)]
         value = g.Expand(terms.write(g, terms.apply("Cast", factor, dtype=dtype), found.sizes, near), [1] * 4)
@@ -133,7 +138,7 @@ def write(g: Edit, found: Found, reader: TermReader, only_if_better: bool = Fals
     return outputs
 
 
-def _describe(masking: masks.Masking) -> list[str]:
+def _describe(masking: Masking) -> list[str]:
     left, right, _ = masking.band
     is_padding = masking.mask is not None and QUERY not in masking.mask.roles
     features = {

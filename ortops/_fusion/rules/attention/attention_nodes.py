@@ -14,11 +14,11 @@ from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import attribute, is_used, operand, optional_input
 from ortops._fusion.graph.shape_rules import broadcast
 from ortops._fusion.graph.views import Part, View
-from ortops._fusion.masks.gates import Band, Step
+from ortops._fusion.masks.filters import Band, ScoreChange
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY
 from ortops._fusion.rules.attention import attention, operands, standard_masks
-from ortops._fusion.rules.attention.attention import KEY_ROLES, QUERY_ROLES, Found
+from ortops._fusion.rules.attention.attention import KEY_ROLES, QUERY_ROLES, AttentionMatch
 from ortops._operators.attention import ATTENTION, BHSD, OPEN
 from ortops._operators.bodies import attributes_of
 from ortops._operators.signature import REVISION
@@ -100,8 +100,8 @@ def improve_ours(editor: Editor, node: ir.Node) -> None:
         found.band = Band(attributes["window_left"], right, bool(attributes["bottom_right"]) if is_aligned else None)
         if not attributes["mean_of_hidden_rows"]:
             mask, bias = (reader.operand(inputs.pop(name), _scores_view(found)) for name in ("mask", "bias"))
-            found.steps = [Step(bias)] * (bias.number != 0 or bias.is_repeated)
-            found.steps += [Step(mask, -math.inf)] * (mask.number != 1 or mask.is_repeated)
+            found.steps = [ScoreChange(bias)] * (bias.number != 0 or bias.is_repeated)
+            found.steps += [ScoreChange(mask, -math.inf)] * (mask.number != 1 or mask.is_repeated)
         found.inputs, found.attributes = dict(inputs), attributes
         outputs = attention.write(g, found, reader, only_if_better=True)
         for old, new in zip(node.outputs[1:], outputs[1:], strict=False):
@@ -115,7 +115,7 @@ def _shape(facts: Facts, value: ir.Value) -> Shape:
     return shape
 
 
-def _scores_view(found: Found) -> View:
+def _scores_view(found: AttentionMatch) -> View:
     return views.named(found.sizes, found.sizes.values())
 
 
@@ -126,7 +126,7 @@ def _found(
     output_perm: tuple[int, ...],
     scale: float | None,
     through_scales: bool = True,
-) -> Found:
+) -> AttentionMatch:
     """Query, key, value and output each come with the `Transpose` that takes them to [B, H, S, D]."""
     if any(len(_shape(facts, tensor)) != 4 for tensor, _ in tensors):
         raise NearMissError("its inputs are not of rank 4")
@@ -148,7 +148,7 @@ def _found(
     if len(facts.shape(output) or ()) == 3:
         view = (*view[:2], view[2] + view[3])
     sizes = {BATCH: batch, HEAD: heads, QUERY: query[2], KEY: key[2]}
-    return Found(sizes, stops[0], stops[1], stops[2], operands.downstream(facts, output, view), scale)
+    return AttentionMatch(sizes, stops[0], stops[1], stops[2], operands.downstream(facts, output, view), scale)
 
 
 def _split_heads(g: Edit, node: ir.Node, index: int) -> tuple[ir.Value, tuple[int, ...]]:

@@ -10,20 +10,20 @@ import onnx_ir as ir
 from ortops._fusion.editing.editor import NearMissError
 from ortops._fusion.graph import views
 from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.idioms import constant_scale
 from ortops._fusion.graph.nodes import attribute, only_reader, op_of, operand, readers
 from ortops._fusion.graph.nodes import operands as inputs_of
 from ortops._fusion.graph.products import INTEGER_PRODUCTS, factor_of
 from ortops._fusion.graph.views import View
-from ortops._fusion.masks.gates import HIDDEN, Step
-from ortops._fusion.masks.masks import SWALLOWS
+from ortops._fusion.masks.filters import HIDDEN, ScoreChange
+from ortops._fusion.masks.masking import SWALLOWS
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BOOL, KEY, Term, apply, is_same, scalar
-from ortops._fusion.rules.attention import operands
-from ortops._fusion.rules.attention.attention import Found
+from ortops._fusion.rules.attention.attention import AttentionMatch
 
 
 def read_scores(
-    facts: Facts, reader: TermReader, found: Found, softmax: ir.Node, path: Sequence[ir.Value], view: View
+    facts: Facts, reader: TermReader, found: AttentionMatch, softmax: ir.Node, path: Sequence[ir.Value], view: View
 ) -> tuple[ir.Node, View]:
     """Walk from the softmax back to the product, and return that with the view of its output.
 
@@ -50,17 +50,17 @@ def read_scores(
             break
         others = [other for other in inputs_of(node) if other is not before]
         is_plain = not found.factors and "softcap" not in found.attributes and len(others) == len(node.inputs) - 1
-        if (scaled := operands.constant_scale(facts, node)) is not None and scaled[0] is before:
+        if (scaled := constant_scale(facts, node)) is not None and scaled[0] is before:
             scale *= scaled[1]
         elif op in ("Add", "Sub") and is_plain:
             term = reader.operand(others[0], view, dtype)
-            found.steps.insert(0, Step(apply("Mul", term, scalar(scale if op == "Add" else -scale, term.dtype))))
+            found.steps.insert(0, ScoreChange(apply("Mul", term, scalar(scale if op == "Add" else -scale, term.dtype))))
         elif op == "Where" and is_plain:
             condition, fill = reader.operand(others[0], view, BOOL), reader.operand(others[1], view, dtype).number
             if fill is None:
                 raise NearMissError("it fills scores with something other than a constant")
             visible = condition if node.inputs[1] is before else apply("Not", condition)
-            found.steps.insert(0, Step(visible, scalar(fill * scale, ir.DataType.FLOAT).number))
+            found.steps.insert(0, ScoreChange(visible, scalar(fill * scale, ir.DataType.FLOAT).number))
         elif op in ("Mul", "Div") and len(others) == 1:
             found.factors.append(_factor(reader.operand(others[0], view, dtype), op))
         elif op == "Max" and is_plain and not found.steps and floor is None and _is_floor(facts, others, scale):
@@ -95,13 +95,13 @@ def _is_floor(facts: Facts, others: Sequence[ir.Value], scale: float) -> bool:
     return len(others) == 1 and scale == 1 and (facts.scalar(others[0]) or 0) <= SWALLOWS
 
 
-def _clamped(steps: Sequence[Step], floor: Term) -> Step:
+def _clamped(steps: Sequence[ScoreChange], floor: Term) -> ScoreChange:
     total = scalar(0.0, floor.dtype)
     for term, fill in steps:
         if fill is not None:
             raise NearMissError("its scores are filled and then clamped")
         total = apply("Add", total, apply("Cast", term, dtype=floor.dtype))
-    return Step(apply("Max", total, floor))
+    return ScoreChange(apply("Max", total, floor))
 
 
 def _factor(term: Term, op: str) -> Term:
@@ -110,7 +110,7 @@ def _factor(term: Term, op: str) -> Term:
     return term if op == "Mul" else apply("Reciprocal", term)
 
 
-def zeroes_hidden_keys(reader: TermReader, found: Found, where: ir.Node, value: ir.Value, view: View) -> bool:
+def zeroes_hidden_keys(reader: TermReader, found: AttentionMatch, where: ir.Node, value: ir.Value, view: View) -> bool:
     """Take in a `Where` that zeroes the probabilities of just the keys that were filled: it makes the fill infinite."""
     index = 1 if where.inputs[1] is value else 2
     if not found.steps or reader.operand(operand(where, 3 - index), view, ir.DataType.FLOAT).number != 0:
@@ -121,12 +121,12 @@ def zeroes_hidden_keys(reader: TermReader, found: Found, where: ir.Node, value: 
         return False
     if any(step.fill is not None or reader.may_hide(step.term) for step in earlier):
         return False
-    found.steps[-1] = Step(shown, -math.inf)
+    found.steps[-1] = ScoreChange(shown, -math.inf)
     return True
 
 
 def zeroes_hidden_rows(
-    facts: Facts, reader: TermReader, found: Found, where: ir.Node, value: ir.Value, view: View
+    facts: Facts, reader: TermReader, found: AttentionMatch, where: ir.Node, value: ir.Value, view: View
 ) -> bool:
     """Whether this is `Where(bias.max(-1) == -inf, 0, value)`, with which the standard's expanded `Attention` ends.
 
@@ -155,19 +155,3 @@ def zeroes_hidden_rows(
         if fill not in (None, -math.inf):
             break
     return False
-
-
-def after_nan_guard(facts: Facts, value: ir.Value) -> ir.Value | None:
-    """The result of `Where(IsNaN(value), 0, value)`, if nothing else reads `value`."""
-    nodes = {op_of(node): node for node in readers(value)}
-    if len(readers(value)) != 2 or nodes.keys() != {"IsNaN", "Where"} or value.is_graph_output():
-        return None
-    test, where = nodes["IsNaN"].outputs[0], nodes["Where"]
-    is_guard = only_reader(test) is where and where.inputs[0] is test and where.inputs[2] is value
-    is_zero = facts.scalar(where.inputs[1]) == 0 and facts.shape(where.outputs[0]) == facts.shape(value)
-    return where.outputs[0] if is_guard and is_zero else None
-
-
-def is_over_last_axis(facts: Facts, softmax: ir.Node) -> bool:
-    axis, shape = attribute(softmax, "axis", 1 if facts.opset(softmax) < 13 else -1), facts.shape(operand(softmax))
-    return bool(axis == -1 or (shape is not None and axis == len(shape) - 1))

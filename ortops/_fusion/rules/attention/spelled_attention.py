@@ -13,6 +13,7 @@ from ortops._fusion.editing.editor import Edit, Editor, NearMissError
 from ortops._fusion.graph import views
 from ortops._fusion.graph.dims import Dim, Shape, product, quotient
 from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.idioms import after_nan_guard, is_over_last_axis
 from ortops._fusion.graph.nodes import RESHAPES, label, only_reader, op_of, operand
 from ortops._fusion.graph.nodes import operands as inputs_of
 from ortops._fusion.graph.products import FLOAT_PRODUCTS, INTEGER_PRODUCTS, factor_of, matrices_of
@@ -21,10 +22,8 @@ from ortops._fusion.graph.views import Part, View
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY, WIDTH
 from ortops._fusion.rules.attention import attention, operands
-from ortops._fusion.rules.attention.attention import Found
+from ortops._fusion.rules.attention.attention import AttentionMatch
 from ortops._fusion.rules.attention.scores import (
-    after_nan_guard,
-    is_over_last_axis,
     read_scores,
     zeroes_hidden_keys,
     zeroes_hidden_rows,
@@ -73,7 +72,7 @@ def fuse(editor: Editor, softmax: ir.Node) -> None:
 
 @dataclass
 class _Match:
-    found: Found
+    found: AttentionMatch
     dropout: ir.Node | None
 
 
@@ -111,7 +110,7 @@ def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[i
         view = views.regroup(views.named(sizes, sizes.values()), shape)
         if view is None:
             raise NearMissError("its scores cannot be parted into batch and heads")
-        found = Found(sizes, [], [], [], [], inner=list(path))
+        found = AttentionMatch(sizes, [], [], [], [], inner=list(path))
         _read_product(facts, found, *read_scores(facts, reader, found, softmax, path, view))
         return _Match(found, _read_values(facts, reader, found, softmax.outputs[0], view))
 
@@ -152,7 +151,7 @@ def _seen_by_labels(facts: Facts, value: ir.Value, names: Sequence[str], known: 
     return view
 
 
-def _read_product(facts: Facts, found: Found, node: ir.Node, view: View) -> None:
+def _read_product(facts: Facts, found: AttentionMatch, node: ir.Node, view: View) -> None:
     *sides, result = _labels(facts, node)
     known = dict(zip(result, view, strict=True))
     seen = [(v, _seen_by_labels(facts, v, names, known)) for v, names in zip(inputs_of(node), sides, strict=True)]
@@ -165,7 +164,9 @@ def _read_product(facts: Facts, found: Found, node: ir.Node, view: View) -> None
     found.query, found.key = (operands.upstream(facts, *pair, through_scales=True) for pair in seen)
 
 
-def _read_values(facts: Facts, reader: TermReader, found: Found, value: ir.Value, view: View) -> ir.Node | None:
+def _read_values(
+    facts: Facts, reader: TermReader, found: AttentionMatch, value: ir.Value, view: View
+) -> ir.Node | None:
     """Walk from the softmax on to the second product. Return the `Dropout` on the way, if there is an active one."""
     active = None
     while True:

@@ -16,10 +16,10 @@ from ortops._fusion.graph.dims import Dim, at_most, static
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import attribute, operand, optional_input
 from ortops._fusion.masks import terms
-from ortops._fusion.masks.gates import Band, Step, possible_values
+from ortops._fusion.masks.filters import Band, ScoreChange, possible_values
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BOOL, KEY, QUERY, Term, apply, scalar
-from ortops._fusion.rules.attention.attention import Found
+from ortops._fusion.rules.attention.attention import AttentionMatch
 from ortops._operators.attention import OPEN
 
 _MASK, _PAST_KEY, _LENGTHS = 3, 4, 6
@@ -33,7 +33,7 @@ def has_kernel(facts: Facts, node: ir.Node) -> bool:
     return facts.opset(node) < 25 and dtypes in ({_FLOAT}, {ir.DataType.FLOAT16})
 
 
-def read(g: Edit, reader: TermReader, node: ir.Node, found: Found, new_keys: Dim) -> None:
+def read(g: Edit, reader: TermReader, node: ir.Node, found: AttentionMatch, new_keys: Dim) -> None:
     """Give `found` the band and the steps of `node`, which has `new_keys` beside those in its cache."""
     if (mask := optional_input(node, _MASK)) is not None:
         found.steps.append(_mask(g, reader, node, mask, found))
@@ -54,16 +54,16 @@ def read(g: Edit, reader: TermReader, node: ir.Node, found: Found, new_keys: Dim
     else:
         shown = _after_any_cache(g, node, found, band, past)
     if shown is not None:
-        found.steps.append(Step(_term(g, reader, shown, found), -math.inf))
+        found.steps.append(ScoreChange(_term(g, reader, shown, found), -math.inf))
 
 
-def _term(g: Edit, reader: TermReader, value: ir.Value, found: Found, keys: Dim | None = None) -> Term:
+def _term(g: Edit, reader: TermReader, value: ir.Value, found: AttentionMatch, keys: Dim | None = None) -> Term:
     sizes = {**found.sizes, KEY: found.sizes[KEY] if keys is None else keys}
     g.settle()
     return reader.operand(value, views.named(sizes, sizes.values()))
 
 
-def _mask(g: Edit, reader: TermReader, node: ir.Node, mask: ir.Value, found: Found) -> Step:
+def _mask(g: Edit, reader: TermReader, node: ir.Node, mask: ir.Value, found: AttentionMatch) -> ScoreChange:
     shape, dtype, keys = g.facts.shape(mask), g.facts.dtype(mask), found.sizes[KEY]
     if shape is None or dtype is None:
         raise NearMissError("the rank or the type of its mask is unknown")
@@ -81,17 +81,19 @@ def _mask(g: Edit, reader: TermReader, node: ir.Node, mask: ir.Value, found: Fou
     else:
         raise NearMissError("its mask is not as long as its keys, which runtimes read differently at opset 23")
     if term.dtype == BOOL:
-        return Step(term, -math.inf)
+        return ScoreChange(term, -math.inf)
     if (own := g.facts.dtype(operand(node))) is not None and own.itemsize < term.dtype.itemsize:
         # The standard rounds the mask to the type of the queries, in which a finite constant can become infinite.
-        return Step(apply("Cast", term, dtype=own))
+        return ScoreChange(apply("Cast", term, dtype=own))
     if hides == -math.inf or not reader.may_hide(term):
-        return Step(term)
+        return ScoreChange(term)
     is_lowest = apply("LessOrEqual", term, scalar(hides, term.dtype))
-    return Step(apply("Where", is_lowest, scalar(-math.inf, term.dtype), term))
+    return ScoreChange(apply("Where", is_lowest, scalar(-math.inf, term.dtype), term))
 
 
-def _padded(g: Edit, reader: TermReader, node: ir.Node, term: Term, found: Found, length: Dim, hides: float) -> Term:
+def _padded(
+    g: Edit, reader: TermReader, node: ir.Node, term: Term, found: AttentionMatch, length: Dim, hides: float
+) -> Term:
     """From opset 24, the keys beyond the end of a mask are hidden, even if it has length 1 and could be broadcast."""
     keys, near = found.sizes[KEY], [found.query[0].value, found.key[0].value, operand(node, _MASK)]
     if term.has_limit and not isinstance(length, int) and not isinstance(keys - length, int):
@@ -123,7 +125,7 @@ def _after_cache(g: Edit, node: ir.Node, band: Band, new_keys: Dim, queries: Dim
     return Band(left if left == OPEN else left + extra, right if right == OPEN else right - extra, bottom_right=True)
 
 
-def _after_any_cache(g: Edit, node: ir.Node, found: Found, band: Band, past: ir.Value) -> ir.Value:
+def _after_any_cache(g: Edit, node: ir.Node, found: AttentionMatch, band: Band, past: ir.Value) -> ir.Value:
     """The band as a tensor, where the new keys may be more or fewer than the queries."""
     is_kernel, near = has_kernel(g.facts, node), [found.query[0].value, found.key[0].value]
 
@@ -139,7 +141,7 @@ def _after_any_cache(g: Edit, node: ir.Node, found: Found, band: Band, past: ir.
     return g.once(("after cache", band, is_kernel, cached, found.sizes[QUERY], found.sizes[KEY]), build)
 
 
-def _within_lengths(g: Edit, found: Found, band: Band, lengths: ir.Value) -> ir.Value:
+def _within_lengths(g: Edit, found: AttentionMatch, band: Band, lengths: ir.Value) -> ir.Value:
     """Each sequence has its own number of keys, and its last query stands at the last of them."""
     near = [found.query[0].value, found.key[0].value]
     if len(g.facts.shape(lengths) or ()) != 1:

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ortops._fusion.editing.editor import Editor
 from ortops._fusion.editing.report import NearMiss
-from ortops._fusion.graph.facts import Facts, stored_tensor
-from ortops._fusion.graph.nodes import label, op_of, operand, operands, readers
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import label, op_of, operand, operands, readers, stored_tensor
 from ortops._fusion.graph.products import FLOAT_PRODUCTS, INTEGER_PRODUCTS, matrices_of
 
 _RUNTIME_ATTENTION = (

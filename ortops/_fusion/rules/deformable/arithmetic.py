@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ortops._fusion.editing.arranging import arrange
 from ortops._fusion.editing.editor import Edit, Editor, NearMissError
 from ortops._fusion.graph import views
 from ortops._fusion.graph.dims import Dim, product, typical
@@ -188,7 +189,7 @@ def _spread(g: Edit, factor: _Factor, sizes: dict[str, Dim]) -> ir.Value:
     def build() -> ir.Value:
         small = g.cast(value, _FLOAT32)
         small = g.Div(1.0, small) if op == "Div" else g.Neg(small) if op == "Sub" else small
-        return folded(g, views.arrange(g, small, view, sizes))
+        return folded(g, arrange(g, small, view, sizes))
 
     return g.once(("spread", op, value, view, *sizes.values()), build)
 

@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from ortops._fusion.editing.editor import NearMissError
 from ortops._fusion.graph.dims import Dim, Shape, product
-from ortops._fusion.graph.facts import Facts, stored_tensor
-from ortops._fusion.graph.nodes import RESHAPES, attribute, op_of, operand, operands, optional_input
+from ortops._fusion.graph.facts import Facts
+from ortops._fusion.graph.nodes import RESHAPES, attribute, op_of, operand, operands, optional_input, stored_tensor
 from ortops._fusion.graph.views import View, named
 from ortops._fusion.rules.deformable.layout import regroup
 

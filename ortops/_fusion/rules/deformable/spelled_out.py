@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ortops._fusion.editing.arranging import arrange
 from ortops._fusion.editing.editor import Edit, Editor, NearMissError
 from ortops._fusion.graph import views
 from ortops._fusion.graph.dims import Dim, product, static
@@ -178,7 +179,7 @@ def _join(
             return not layout.is_in_order(view, roles), (source.gain, source.shift) != usual, needs_reshape
 
         source, view = min(options, key=cost)
-        arranged = views.arrange(g, source.value, view, {name: extent(view, name) for name in roles})
+        arranged = arrange(g, source.value, view, {name: extent(view, name) for name in roles})
         return Source(arranged, view, gain=source.gain, shift=source.shift)
 
     if shared := [
