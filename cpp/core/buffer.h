@@ -14,9 +14,6 @@ inline constexpr int64_t kCacheLine = 64;
 // With a cache line to spare: aligning by hand is several times quicker than aligned_alloc. Throws std::bad_alloc.
 void* allocate_scratch(int64_t bytes);
 
-// Faulting in a large fresh block page by page can cost more than the kernel that fills it.
-void prefer_huge_pages(void* data, int64_t bytes);
-
 // Aligned to a cache line and not initialised.
 template <class T>
 class Buffer {

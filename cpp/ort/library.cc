@@ -1,12 +1,11 @@
 // The entry point that ONNX Runtime calls, and each operator as the C structure that it wants.
-#include <dlfcn.h>
-
 #include <array>
 #include <charconv>
 #include <deque>
 #include <string>
 #include <string_view>
 
+#include "core/system.h"
 #include "ops/registry.h"
 #include "ort/node.h"
 
@@ -65,8 +64,9 @@ struct TypedOperator : OrtCustomOp {
   ONNXTensorElementDataType type;
 };
 
-// Sessions point into the domain, so it is never freed and the library is linked never to unload.
+// Sessions point into the domain, so it is never freed and the library never unloads.
 OrtCustomOpDomain* make_domain(const OrtApi& api) {
+  stay_loaded();
   static auto* const kTyped = new std::deque<TypedOperator>();
   OrtCustomOpDomain* domain = nullptr;
   check(api, api.CreateCustomOpDomain("ortops", &domain));
@@ -85,9 +85,7 @@ bool is_supported(std::string_view version) {
 }
 
 bool is_python_binding(const OrtApiBase& base) {
-  Dl_info module{};
-  return dladdr(&base, &module) != 0 && module.dli_fname != nullptr &&
-         std::string_view(module.dli_fname).find("onnxruntime_pybind11_state") != std::string_view::npos;
+  return library_at(&base).find("onnxruntime_pybind11_state") != std::string::npos;
 }
 
 // Adding the domain twice would fail later, when a session is made, and no call tells which domains options have. So
@@ -125,7 +123,6 @@ OrtStatus* register_operators(OrtSessionOptions* options, const OrtApiBase& base
 }  // namespace ortops::ort
 
 // NOLINTNEXTLINE(readability-identifier-naming): the runtime looks this name up
-extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
-                                                                               const OrtApiBase* base) {
+extern "C" ORTOPS_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
   return ortops::ort::register_operators(options, *base);
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <memory>
 
-#include "core/cores.h"
 #include "core/errors.h"
+#include "core/system.h"
 
 namespace ortops::ort {
 namespace {

@@ -1,5 +1,3 @@
-#include "core/cores.h"
-
 #include <sched.h>
 #include <unistd.h>
 
@@ -10,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/system.h"
 #include "families.h"
 
 namespace ortops::tests {

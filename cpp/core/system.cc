@@ -1,19 +1,37 @@
-#include "core/cores.h"
+#include "core/system.h"
 
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#include <pthread.h>
+#endif
+
+#ifdef __linux__
 #include <dirent.h>
 #include <sched.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
 #include <cstdio>
 #include <limits>
 #include <memory>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 namespace ortops {
+
+#ifdef __linux__
 namespace {
 
 constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
@@ -63,7 +81,7 @@ int64_t allowed_processors(const std::string& root) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this stream
   while (const dirent* entry = threads ? readdir(threads.get()) : nullptr) add(number(entry->d_name));
   const int64_t count = CPU_COUNT_S(sizeof all, all.data());
-  return count > 0 ? count : std::max(1U, std::thread::hardware_concurrency());
+  return count > 0 ? count : std::max<int64_t>(1, sysconf(_SC_NPROCESSORS_ONLN));
 }
 
 // Version 2 holds "<quota> <period>" in one file, with "max" for no quota. Version 1 has two files, and -1.
@@ -115,5 +133,111 @@ int64_t quota(const std::string& root) {
 }  // namespace
 
 int64_t usable_cores(const std::string& root) { return std::min(allowed_processors(root), quota(root)); }
+
+// The numbers are spelled out here and below, since the headers of an older build machine lack them.
+bool request_amx_permission() {
+#ifdef __x86_64__
+  constexpr int64_t kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int64_t kTileData = 18;               // XFEATURE_XTILEDATA
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return true;
+#endif
+}
+
+bool has_arm_dot_product() {
+#ifdef __aarch64__
+  constexpr uint64_t kDotProduct = uint64_t{1} << 20;  // HWCAP_ASIMDDP
+  return (getauxval(AT_HWCAP) & kDotProduct) != 0;
+#else
+  return false;
+#endif
+}
+
+void prefer_huge_pages(void* data, int64_t bytes) {
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  if (bytes < 2 * kHugePage) return;
+  const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % kHugePage);
+  madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+#else
+
+bool request_amx_permission() { return true; }
+
+void prefer_huge_pages(void* /*data*/, int64_t /*bytes*/) {}
+
+#endif
+
+#ifdef __APPLE__
+namespace {
+
+// 0 if the system does not know the name.
+int32_t system_number(const char* name) {
+  int32_t value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
+}
+
+}  // namespace
+
+int64_t usable_cores(const std::string& /*root*/) { return std::max(1, system_number("hw.activecpu")); }
+
+bool has_arm_dot_product() { return system_number("hw.optional.arm.FEAT_DotProd") != 0; }
+#endif
+
+#ifdef _WIN32
+namespace {
+
+// Null if no module holds the address.
+HMODULE module_at(const void* address, DWORD flags) {
+  HMODULE module = nullptr;
+  GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | flags, static_cast<LPCWSTR>(address), &module);
+  return module;
+}
+
+}  // namespace
+
+int64_t usable_cores(const std::string& /*root*/) {
+  // A mask covers one group of 64 processors. A process that has all of them may spread over every group.
+  DWORD_PTR own = 0;
+  DWORD_PTR group = 0;
+  if (GetProcessAffinityMask(GetCurrentProcess(), &own, &group) != 0 && own != 0 && own != group)
+    return std::popcount(own);
+  return std::max<int64_t>(1, GetActiveProcessorCount(ALL_PROCESSOR_GROUPS));
+}
+
+bool has_arm_dot_product() {
+  constexpr DWORD kDotProduct = 43;  // PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+  return IsProcessorFeaturePresent(kDotProduct) != 0;
+}
+
+std::string library_at(const void* address) {
+  const HMODULE module = module_at(address, GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT);
+  if (module == nullptr) return "";
+  constexpr DWORD kLongestPath = 32768;
+  std::string path(kLongestPath, '\0');
+  path.resize(GetModuleFileNameA(module, path.data(), kLongestPath));
+  return path;
+}
+
+void stay_loaded() { module_at(reinterpret_cast<const void*>(&stay_loaded), GET_MODULE_HANDLE_EX_FLAG_PIN); }
+
+void call_after_fork(void (* /*callback*/)()) {}
+
+#else
+
+std::string library_at(const void* address) {
+  Dl_info library{};
+  return dladdr(address, &library) != 0 && library.dli_fname != nullptr ? library.dli_fname : "";
+}
+
+void stay_loaded() {
+  dlopen(library_at(reinterpret_cast<const void*>(&stay_loaded)).c_str(), RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
+void call_after_fork(void (*callback)()) { pthread_atfork(nullptr, nullptr, callback); }
+
+#endif
 
 }  // namespace ortops
