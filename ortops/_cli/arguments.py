@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -42,19 +43,24 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     _add_files(command("lower", "replace a model's ortops operators by standard ONNX"))
 
-    verify = command("verify", "run two models on the same inputs; exit 0 if their outputs agree, 1 if not")
+    verify = command(
+        "verify", "run two models on the same inputs; exit 0 if they agree, 1 if not, 2 if there is no verdict"
+    )
     verify.add_argument("reference", metavar="A", help="the model that is taken to be right")
     verify.add_argument("candidate", metavar="B", help="the model to compare with it")
     verify.add_argument(
         "--tolerance",
         type=_tolerance,
-        help="the error allowed, as a share of each output's largest value (default: 1e-3, more for half types)",
+        help="the error allowed, as a share of each output's largest value (default: 1e-3 or the measured noise)",
     )
     _add_run_options(verify)
 
     bench = command("bench", "measure the time and peak memory of models, each against the first")
     bench.add_argument("models", metavar="MODEL", nargs="+")
     bench.add_argument("--runs", type=_count, help="timed runs of each model (default: a few seconds' worth)")
+    bench.add_argument(
+        "--padding", type=_share, metavar="SHARE", help="of an invented mask, from 0 to 1 (default: 0.2)"
+    )
     _add_run_options(bench)
 
     command("info", "print the versions, the library's path and the instruction set in use")
@@ -92,10 +98,15 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number from 0 to under 1, got {text!r}")
+
+
 def _tolerance(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"expected a number from 0 up, got {text!r}")

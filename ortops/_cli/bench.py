@@ -18,16 +18,19 @@ from typing import Any
 from tqdm import tqdm
 
 from ortops._cli.display import inputs_text, print_json, print_table
-from ortops._cli.feeds import Feeds, make_feeds
-from ortops._cli.interface import read_interfaces
+from ortops._cli.feeds import USUAL, Feeds, Trial, make_feeds
+from ortops._cli.interface import Interface, Role, read_interfaces
 from ortops._text import printable
 
 
 def run(arguments: argparse.Namespace) -> int:
-    feeds = make_feeds(read_interfaces(arguments.models), dict(arguments.shape), arguments.inputs)
+    interfaces = read_interfaces(arguments.models)
+    trial = USUAL if arguments.padding is None else Trial(padded_share=arguments.padding)
+    feeds = make_feeds(interfaces, dict(arguments.shape), arguments.inputs, trial)
     results = [_bench(path, inputs, arguments) for path, inputs in zip(arguments.models, feeds, strict=True)]
-    for result in results:
+    for result, interface, inputs in zip(results, interfaces, feeds, strict=True):
         result["speedup"] = results[0]["median_ms"] / result["median_ms"]
+        result["real_tokens"], result["tokens"] = _token_counts(interface, inputs)
     if arguments.json:
         print_json({"models": results})
         return 0
@@ -36,8 +39,23 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         for result in results:
             print(f"Inputs of {printable(result['model'])}: {inputs_text(result['inputs'])}")
+    if results[0]["tokens"]:
+        real, tokens = results[0]["real_tokens"], results[0]["tokens"]
+        print(f"{real} of {tokens} tokens are real ({real / tokens:.0%}); --padding or --inputs changes that.")
     print_table([("model", "median", "fastest", "runs", "peak memory", "speed-up"), *map(_row, results)], range(1, 6))
     return 0
+
+
+def _token_counts(interface: Interface, feeds: Feeds) -> tuple[int, int] | tuple[None, None]:
+    """How many positions are real, and how many there are, if an input tells."""
+    for item in (item for item in interface.inputs if feeds[item.name].ndim == 2):
+        array = feeds[item.name]
+        if item.role is Role.MASK:
+            real = array == 0 if item.marks_padding else array != 0
+            return int(real.sum()), array.size
+        if item.padding_id is not None:
+            return int((array != item.padding_id).sum()), array.size
+    return None, None
 
 
 def _bench(path: str, feeds: Feeds, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ortops._cli.display import shape_text
 from ortops._cli.interface import Input, Role
@@ -15,14 +16,21 @@ _DEFAULTS = {"batch": 2, "sequence": 128, "past": 32, "channels": 3, "height": 2
 _OTHER_SIZE = 8
 
 
-def choose_shapes(inputs: Sequence[Input], given: Mapping[str, Shape]) -> dict[str, Shape]:
-    """A shape for each input. `given` holds shapes by input name and single sizes by dimension name."""
+def choose_shapes(
+    inputs: Sequence[Input], given: Mapping[str, Shape], preferred: Mapping[str, int]
+) -> dict[str, Shape]:
+    """A shape for each input.
+
+    `given` holds shapes by input name and single sizes by dimension name; `preferred` replaces some of the defaults.
+    """
+    defaults = {**_DEFAULTS, **preferred}
     names = {item.name for item in inputs}
     by_name = {name: shape[0] for name, shape in given.items() if name not in names and len(shape) == 1}
     by_kind: dict[str, int] = {}
     cached = any(_is_own_cache(item) for item in inputs)
     for item in inputs:
         _check(item, given.get(item.name))
+    inputs = _without_misleading_names(inputs)
 
     def settle(item: Input, axis: int, dim: int | str | None, guess: bool) -> int | None:
         kind = _kind(item, axis, cached)
@@ -30,7 +38,7 @@ def choose_shapes(inputs: Sequence[Input], given: Mapping[str, Shape]) -> dict[s
         if isinstance(size, str):
             size = by_name.get(size) if kind == "total" else _evaluate(size, by_name)
         if size is None and guess:
-            size = _guess(kind, by_kind)
+            size = _guess(kind, by_kind, defaults)
         if size is not None:
             if isinstance(dim, str):
                 by_name.setdefault(dim, size)
@@ -61,6 +69,20 @@ def _check(item: Input, shape: Shape | None) -> None:
         raise ValueError(f"input {item.name!r} has the shape [{expected}], got {shape_text(shape)}")
 
 
+def _without_misleading_names(inputs: Sequence[Input]) -> Sequence[Input]:
+    """A mask covers a growing cache and the new tokens, even if its length is named as one of the two."""
+    if not any(_is_own_cache(item) and item.grows_along is not None for item in inputs):
+        return inputs
+    axes = [(dim, _kind(item, axis, True)) for item in inputs for axis, dim in enumerate(item.dims or ())]
+    parts = {dim for dim, kind in axes if isinstance(dim, str) and kind in ("past", "sequence")}
+    return [
+        replace(item, dims=(*item.dims[:-1], None))
+        if item.dims and item.dims[-1] in parts and _kind(item, len(item.dims) - 1, True) == "total"
+        else item
+        for item in inputs
+    ]
+
+
 def _is_own_cache(item: Input) -> bool:
     """Whether this holds earlier tokens of the sequence itself, and not an encoder's."""
     return item.role is Role.CACHE and item.is_float and not re.search("encoder|cross", item.name)
@@ -75,8 +97,7 @@ def _kind(item: Input, axis: int, cached: bool) -> str | None:
         return "sequence"
     if item.role is Role.CACHE and rank >= 3:
         batch_axis = 1 if rank == 5 else 0  # Some stack the key and the value on a first axis of 2.
-        is_length = from_end == 2 or not isinstance((item.dims or ())[axis], int)
-        return "batch" if axis == batch_axis else (source or "past") if is_length else None
+        return (source or "past") if axis == length_axis(item) else "batch" if axis == batch_axis else None
     if item.role is Role.SWITCH or rank == 0:
         return None
     if axis == 0:
@@ -96,16 +117,25 @@ def _kind(item: Input, axis: int, cached: bool) -> str | None:
     return (source or "sequence") if axis == 1 else None
 
 
-def _guess(kind: str | None, known: Mapping[str, int]) -> int:
+def length_axis(cache: Input) -> int:
+    if cache.grows_along is not None:
+        return cache.grows_along
+    dims = cache.dims or ()
+    open_axes = [axis for axis in range(1, len(dims)) if not isinstance(dims[axis], int)]
+    named = [axis for axis in open_axes if re.search("seq|len|past", str(dims[axis]))]
+    return next(iter(named or ([] if len(dims) - 2 in open_axes else open_axes[::-1])), len(dims) - 2)
+
+
+def _guess(kind: str | None, known: Mapping[str, int], defaults: Mapping[str, int]) -> int:
     if kind is not None and kind in known:
         return known[kind]
     if kind == "total":
-        return _guess("past", known) + _guess("sequence", known)
+        return _guess("past", known, defaults) + _guess("sequence", known, defaults)
     if kind == "past" and "total" in known:
-        return max(known["total"] - _guess("sequence", known), 0)
+        return max(known["total"] - _guess("sequence", known, defaults), 0)
     if kind == "sequence" and "total" in known:
         return max(known["total"] - known.get("past", 0), 1)
-    return _DEFAULTS.get("sequence" if kind == "encoder" else kind or "", _OTHER_SIZE)
+    return defaults.get("sequence" if kind == "encoder" else kind or "", _OTHER_SIZE)
 
 
 def _evaluate(dim: str, sizes: Mapping[str, int]) -> int | None:

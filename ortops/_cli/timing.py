@@ -27,11 +27,11 @@ _FEWEST_RUNS, _MOST_RUNS = 3, 1000
 def _measure(
     path: str, feeds: Mapping[str, NDArray[Any]], threads: int | None, runs: int | None
 ) -> Iterator[dict[str, float]]:
-    runner = Runner(path, feeds, threads)
+    runner = Runner(path, threads)
 
     def timed() -> float:
         start = time.perf_counter()
-        runner.run()
+        runner.run(feeds)
         return time.perf_counter() - start
 
     # ONNX Runtime plans its memory in the first run and allocates by that plan in the second.

@@ -88,3 +88,27 @@ def test_dimensions_may_be_arithmetic(invent):
 def test_what_cannot_be_invented_is_asked_for(invent, inputs, cause):
     with pytest.raises(ValueError, match=f"'x' .*{cause}.*--inputs"):
         invent(inputs)
+
+
+@pytest.mark.parametrize("name", ['"past + new"', "new"])
+def test_a_mask_covers_the_cache_and_the_new_tokens_though_it_is_named_as_one_of_them(invent, name):
+    inputs = f'int64[b, new] ids, int64[b, {name}] attention_mask, float[b, 2, "past + new", 8] past_key'
+    feeds = invent(inputs, "y = Concat<axis = -2>(past_key, past_key)")
+    assert shapes_of(feeds) == [(2, 128), (2, 160), (2, 2, 32, 8)]
+
+
+def test_a_cache_that_is_written_in_place_is_as_long_as_its_mask(invent):
+    inputs = "int64[b, 1] ids, int64[b, most] attention_mask, float[b, 2, most, 8] past_key"
+    assert shapes_of(invent(inputs, "y = ScatterND(past_key, ids, past_key)"))[1:] == [(2, 32), (2, 2, 32, 8)]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "shape = Constant<value_ints = [0, 0, -1, 12]>()  split = Reshape(x, shape)"
+        "k = Transpose<perm = [0, 2, 1, 3]>(split)  y = Concat<axis = 2>(past_key, k)",
+        "y = com.microsoft.GroupQueryAttention<num_heads = 5, kv_num_heads = 5>(x, x, x, past_key)",
+    ],
+)
+def test_the_heads_of_a_cache_follow_from_its_use(invent, use):
+    assert invent("float[b, s, 60] x, float[b, h, p, d] past_key", use)["past_key"].shape == (2, 5, 32, 12)
