@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ortops._files import check_writable, load_model, save_model
 from ortops._files.tensors import SMALL_BYTES, bytes_of, map_tensors
 from ortops._session import InferenceSession
-from ortops._training import layout
+from ortops._training import layout, pickling
 from ortops._training.feeds import checked_feeds
 from ortops._training.files import replace_weights, save_checkpoint
 
@@ -35,10 +35,21 @@ class Trainer:
     def __init__(self, path: _Path, sess_options: onnxruntime.SessionOptions | None = None) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"path: expected the path of a training step or a checkpoint, got {type(path).__name__}")
-        self._model = load_model(path)
+        self._start(load_model(path), os.fspath(path), sess_options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return pickling.packed(self._checkpoint(), self._session.get_session_options())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        model, options = pickling.unpacked(state)
+        self._start(model, "the pickled trainer", options)
+
+    def _start(self, model: ir.Model, source: str, sess_options: onnxruntime.SessionOptions | None) -> None:
+        self._model = model
         self._model.meta.clear()
         map_tensors(self._model, _in_memory)
-        self._weights = layout.unseal(self._model, os.fspath(path))
+        self._weights = layout.unseal(self._model, source)
         graph = self._model.graph
         outputs = {value.name for value in graph.outputs}
         state = {str(value.name): value for value in graph.inputs if layout.following(str(value.name)) in outputs}
@@ -100,13 +111,7 @@ class Trainer:
         """Write a checkpoint, whole or not at all. `Trainer(path)` goes on exactly as this one would."""
         check_writable(path)
         with self._lock:
-            graph = self._model.graph
-            for value in graph.inputs:
-                if value.name in self._state:
-                    value.const_value = ir.Tensor(self._state[value.name], name=value.name)
-                    graph.register_initializer(value)
-            layout.seal(self._model, self._weights)
-            save_checkpoint(self._model, path)
+            save_checkpoint(self._checkpoint(), path)
 
     def update_model(
         self, model: onnx.ModelProto | _Path, output: _Path, *, prefix: str = "", strict: bool = True
@@ -127,6 +132,16 @@ class Trainer:
         with self._lock:
             replace_weights(target, [(keys, self._state[name]) for name, keys in names.items()], strict)
             save_model(target, output)
+
+    def _checkpoint(self) -> ir.Model:
+        """The model with the present state as its initializers. It is valid while the lock is held."""
+        graph = self._model.graph
+        for value in graph.inputs:
+            if value.name in self._state:
+                value.const_value = ir.Tensor(self._state[value.name], name=value.name)
+                graph.register_initializer(value)
+        layout.seal(self._model, self._weights)
+        return self._model
 
     def _open(self, options: onnxruntime.SessionOptions | None) -> tuple[InferenceSession, dict[str, NDArray[Any]]]:
         """A session that holds no large tensor, and the constants that each step must therefore pass in."""

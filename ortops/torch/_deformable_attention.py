@@ -53,7 +53,8 @@ def deformable_attention(
         level_start_index = _arguments.integer_tensor(_NAME, "level_start_index", level_start_index)
     counts = _count_points(_arguments.sizes_of(shapes)[0], sampling_locations, attention_weights, points_per_level)
     if points_per_level is None:
-        sampling_locations, attention_weights = sampling_locations.flatten(3, 4), attention_weights.flatten(3, 4)
+        sampling_locations = _merge_levels(sampling_locations, sum(counts))
+        attention_weights = _merge_levels(attention_weights, sum(counts))
     if _arguments.autocast_dtype(value) is not None:
         sampling_locations, attention_weights = (
             tensor if tensor.dtype == value.dtype else _arguments.autocast(tensor, torch.float32)
@@ -72,12 +73,20 @@ def deformable_attention(
     return output
 
 
+def _merge_levels(tensor: Tensor, points: int) -> Tensor:
+    """`flatten(3, 4)` with constants from there on. A -1, which ONNX Runtime puts for any other size that it cannot
+    follow, fails on an empty tensor."""
+    return tensor.reshape(*tensor.shape[:3], points, *_arguments.sizes_of(tensor)[5:])
+
+
 def _count_points(levels: int, locations: Tensor, weights: Tensor, points_per_level: Any) -> list[int]:
     shape = list(_arguments.sizes_of(locations))
     rank, axes = (6, "[B, Q, H, L, P, 2]") if points_per_level is None else (5, "[B, Q, H, N, 2] with points_per_level")
     if len(shape) != rank or shape[-1] != 2:
         raise ValueError(f"{_NAME}: sampling_locations: expected rank {rank}, {axes}, got shape {shape}")
-    if list(_arguments.sizes_of(weights)) != shape[:-1]:
+    # An exporter takes sizes that were compared for one size, and would reshape wrong weights. The node checks these.
+    first = 3 if _arguments.is_exporting() else 0
+    if list(_arguments.sizes_of(weights))[first:] != shape[first:-1]:
         raise ValueError(
             f"{_NAME}: attention_weights: expected shape {shape[:-1]}, to match sampling_locations, "
             f"got {list(weights.shape)}"

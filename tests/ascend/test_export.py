@@ -103,3 +103,8 @@ def test_inference_needs_no_library(dynamo):
     proto = export(model, inputs, dynamo)
     assert our_operators(proto) == ["SoftmaxDropout", "SoftmaxDropout", "DeformableAttention"]
     assert_matches(proto, model, inputs)
+
+
+def test_merged_heads_export_for_an_empty_batch():
+    model = Call(lambda x: torch_npu.npu_fusion_attention(x, x, x, 2, "BSH")[0])
+    assert_matches(export(model, [torch.randn(2, 5, 8)], False, [{0: "batch"}]), model, [torch.randn(0, 5, 8)])

@@ -61,13 +61,23 @@ def test_dropout_with_add_softmax(p, dim, dtype):
     assert torch.equal(torch_npu.npu_dropout_do_mask(softmax, mask, p)[0], out)
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_fuse_add_softmax_dropout(training, dtype):
-    draw, module = Draw(dtype), mock.Mock(side_effect=lambda probabilities: probabilities)
-    arguments = {"scores": draw.normal(2, 3, 9, 37), "mask": draw.normal(2, 1, 1, 37), "scale": 0.125, "p": 0.25}
-    trial = Trial("softmax_dropout", {**arguments, "training": training, "dim": 2, "seed": next_seed()})
+@pytest.mark.parametrize(
+    ("training", "shape", "uses_p"),
+    [
+        (True, (4, 8, 128, 3), True),
+        (True, (1, 64, 384, 2), True),
+        (False, (4, 8, 128, 3), False),
+        (True, (4, 7, 128, 3), False),
+        (True, (4, 8, 3, 128), False),
+        (True, (32, 128, 128), False),
+    ],
+)
+def test_fuse_add_softmax_dropout_uses_p_or_the_module_as_torch_npu_does(training, shape, uses_p):
+    draw, module = Draw(), mock.Mock(side_effect=lambda probabilities: probabilities)
+    arguments = {"scores": draw.normal(*shape), "mask": draw.normal(*shape[-2:]), "scale": 0.125, "p": 0.25}
+    trial = Trial("softmax_dropout", {**arguments, "training": uses_p, "dim": 2, "seed": next_seed()})
     trial.check(lambda scores, mask, **_: fuse_add_softmax_dropout(training, module, mask, scores, 64, 0.25, 2))
-    assert module.call_count == (0 if training else 1)
+    assert module.call_count == (0 if uses_p else 1)
 
 
 def test_an_expanded_mask_of_another_type_stays_small():
@@ -109,3 +119,15 @@ def test_multi_scale_deformable_attn(dtype, front_end):
 
     with front_end():
         Trial("deformable_attention", arguments).check(call)
+
+
+@pytest.mark.parametrize("given", [torch.float64, torch.float32, torch.float16])
+def test_multi_scale_deformable_attn_casts_as_mx_driving_does(dtype, given):
+    draw, shapes, starts = Draw(), torch.tensor([[2, 3]]), torch.tensor([0])
+    value = draw.noise(1, 6, 2, 4).to(dtype)
+    locations = draw.uniform(1, 3, 2, 1, 2, 2).to(given).requires_grad_()
+    weights = draw.noise(1, 3, 2, 1, 2).to(given)
+    actual = torch_npu.multi_scale_deformable_attn(value, shapes.float(), starts.short(), locations, weights)
+    expected = ortops.torch.deformable_attention(value, shapes, starts, locations.to(dtype), weights.to(dtype))
+    assert torch.equal(actual, expected)
+    assert torch.equal(*(torch.autograd.grad(output.sum(), locations)[0] for output in (actual, expected)))

@@ -5,7 +5,16 @@ import torch
 from torch import rand, randn
 
 import ortops.torch as ot
-from tests.export.running import Call, assert_matches, both_exporters, export, export_plainly, our_operators
+from tests.export.running import (
+    Call,
+    assert_matches,
+    both_exporters,
+    export,
+    export_plainly,
+    open_session,
+    our_operators,
+    run,
+)
 
 LEVELS = [[4, 5], [2, 3]]
 BATCH, BATCH_AND_TOKENS = {0: "batch"}, {0: "batch", 2: "tokens"}
@@ -139,3 +148,14 @@ def test_backward_operators(dynamo, tmp_path):
     proto = export_plainly(Call(model), every_input(2, 5), dynamo, tmp_path / "m.onnx", EVERY_AXES)
     assert sorted(our_operators(proto)) == sorted(["Attention", *(f"{name}Grad" for name in EVERY_OPERATOR)])
     assert_matches(proto, model, every_input(3, 4), libraries=[True])
+
+
+@both_exporters
+def test_deformable_attention_leaves_empty_and_wrong_sizes_to_its_node(dynamo):
+    model = Call(lambda value, *rest: ot.deformable_attention(value, LEVELS, None, *rest))
+    axes = [BATCH, {0: "batch", 1: "queries"}, {0: "rows", 1: "columns"}]
+    proto = export(model, every_input(2, 5)[3:6], dynamo, axes)
+    for sizes in ((0, 3), (3, 0)):
+        assert_matches(proto, model, every_input(*sizes)[3:6])
+    with pytest.raises(Exception, match="DeformableAttention: attention_weights: expected"):
+        run(open_session(proto), [*every_input(2, 5)[3:5], every_input(2, 4)[5]])

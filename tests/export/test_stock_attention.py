@@ -1,11 +1,15 @@
 """`to_onnx` on models that know nothing of ortops."""
 
+import io
+
+import onnx
 import pytest
 import torch
 import transformers
 from torch import nn, rand, randn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from ortops.export import to_onnx
 from tests.export.running import Call, assert_matches, both_exporters, export, our_operators
 
 # The shapes of query, key, value and mask, with "b" for the dynamic axis; then the options.
@@ -99,3 +103,35 @@ def test_transformers_models(dynamo, kind):
     proto = export(model, inputs(2, 5), dynamo, [{0: "batch", 1: "tokens"}] * 2)
     assert our_operators(proto) == ["Attention"] * 2
     assert_matches(proto, model, inputs(3, 9))
+
+
+LAYERS = {
+    "self-attention": lambda: Call(
+        lambda layer, x, _: layer(x, x, x, need_weights=False)[0], nn.MultiheadAttention(16, 2)
+    ),
+    "cross-attention": lambda: Call(lambda layer, x, y: layer(x, y, y), nn.MultiheadAttention(16, 2)),
+    "encoder layer": lambda: nn.TransformerEncoderLayer(16, 2, 32).eval(),
+    "decoder layer": lambda: nn.TransformerDecoderLayer(16, 2, 32).eval(),
+    "transformer": lambda: nn.Transformer(16, 2, 1, 1, 32).eval(),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_torchscript_exports_pytorchs_layers_for_any_size(name):
+    def inputs(batch, length):
+        return [randn(length, batch, 16), randn(length + 1, batch, 16)][: 1 if name == "encoder layer" else 2]
+
+    model, example = LAYERS[name](), inputs(2, 5)
+    proto = export(model, example, False, [{0: f"length{index}", 1: "batch"} for index in range(len(example))])
+    assert_matches(proto, model, inputs(3, 7))
+
+
+def test_torchscript_passes_flags_and_defaults_as_they_are():
+    class Model(nn.Module):
+        def forward(self, x, causal, width=4, *, scale=0.5, negate=False):
+            assert (causal, width, scale, negate) == (True, 4, 0.5, False) and type(causal) is bool
+            return sdpa(x, x, x, is_causal=causal, scale=scale)[..., :width]
+
+    x, stream = randn(2, 3, 8), io.BytesIO()
+    to_onnx(Model().eval(), (x, True), stream, dynamo=False, input_names=["input0"])
+    assert_matches(onnx.load_from_string(stream.getvalue()), lambda x: Model()(x, True), [x])

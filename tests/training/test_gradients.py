@@ -107,6 +107,24 @@ def test_indexing_and_reductions_over_a_dynamic_batch():
     Exported(model, batch(2), **varying(batch(2), 0)).assert_matches_autograd(model, batch(5))
 
 
+def test_extremes_over_all_axes_and_some():
+    def loss(net, x):
+        y = net(x).clamp(-0.3, 0.3) + net.bias.mean()  # ties share the gradient
+        whole = [
+            y.amax(),
+            y.amin(),
+            y.max(),
+            y.min(),
+            y.amax(keepdim=True).sum(),
+            y.sum().amax(0),
+            *y.detach().aminmax(),
+        ]
+        return sum(whole) + y.amax(1).square().sum() + y.amin((0, -1)).square().sum() + y.logsumexp((0, 1, 2))
+
+    model, batch = Loss(nn.Linear(4, 4), loss), (randn(2, 3, 4),)
+    Exported(model, batch, **varying(batch, 0)).assert_matches_autograd(model, (randn(5, 3, 4),))
+
+
 def test_autograd_features_keep_their_meaning():
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())

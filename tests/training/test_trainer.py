@@ -1,6 +1,8 @@
 """`ortops.Trainer`: checkpoints, bad input, and getting the weights out."""
 
+import copy
 import json
+import pickle
 import subprocess
 import sys
 
@@ -51,6 +53,18 @@ def test_resuming_gives_the_same_bits_as_not_stopping(bert, tmp_path):
     np.testing.assert_equal(stopped.state_dict(), steady.state_dict())
     assert (stopped.steps, stopped.learning_rates) == (6, (0.003,))
     assert [file.name for file in tmp_path.iterdir()] == ["checkpoint"]
+
+
+@pytest.mark.parametrize("copied", [lambda trainer: pickle.loads(pickle.dumps(trainer)), copy.deepcopy])
+def test_a_copy_goes_on_like_the_original_and_apart_from_it(bert, copied):
+    original, (first, second) = ortops.Trainer(bert[0], threads(1)), batches(2)
+    original.step(first)
+    original.set_learning_rate(0.003)
+    twin = copied(original)
+    loss = twin.step(second)
+    assert (original.steps, twin.steps) == (1, 2)
+    assert original.step(second) == loss
+    np.testing.assert_equal(twin.state_dict(), original.state_dict())
 
 
 def test_each_step_has_other_masks(bert):

@@ -12,6 +12,9 @@ from ortops.torch import _arguments
 from ortops.torch._dropout import Dropout, dropout, dropout_mask
 from ortops.torch._softmax_dropout import softmax_dropout
 
+# The shapes for which `torch_npu` has a fused kernel: these numbers of rows, in a multiple of so many matrices.
+_FUSED_ROWS, _FUSED_MATRICES = (128, 256, 384, 512), 32
+
 
 def _npu_dropout_gen_mask(
     self: Tensor,
@@ -52,21 +55,36 @@ def npu_dropout_with_add_softmax(
 
 def fuse_add_softmax_dropout(
     training: bool,
-    dropout: Callable[[Tensor], Tensor],
+    dropout: Callable[[Tensor], Tensor] | None,
     attn_mask: Tensor,
     attn_scores: Tensor,
     attn_head_size: float,
     p: float = 0.5,
     dim: int = -1,
 ) -> Tensor:
-    """`softmax(attn_mask + attn_scores / sqrt(attn_head_size))`; then dropout with `p` in training, else `dropout`."""
+    """`softmax(attn_mask + attn_scores / sqrt(attn_head_size))`, and then the `dropout` module.
+
+    As in `torch_npu`, dropout with `p` takes the module's place when `training` on scores `[n, c, h, w]` with `h` one
+    of 128, 256, 384 and 512, and `n * c` a multiple of 32. In training, a `dropout` of None means `p` at any shape.
+    """
     name = "fuse_add_softmax_dropout"
     _expect_additive(name, "attn_mask", attn_mask)
     head_size = _arguments.real(name, "attn_head_size", attn_head_size)
     if not head_size > 0:
         raise ValueError(f"{name}: attn_head_size: expected a positive number, got {attn_head_size}")
-    output = softmax_dropout(attn_scores, attn_mask, scale=1 / math.sqrt(head_size), p=p, training=training, dim=dim)
-    return output if training else dropout(output)
+    _arguments.expect_dense(name, attn_scores=attn_scores)
+    uses_p = training and (dropout is None or _has_fused_shape(attn_scores))
+    output = softmax_dropout(attn_scores, attn_mask, scale=1 / math.sqrt(head_size), p=p, training=uses_p, dim=dim)
+    return output if uses_p or dropout is None else dropout(output)
+
+
+def _has_fused_shape(scores: Tensor) -> bool:
+    shape = _arguments.sizes_of(scores)
+    return (
+        len(shape) == 4
+        and any(shape[2] == rows for rows in _FUSED_ROWS)
+        and bool(shape[0] * shape[1] % _FUSED_MATRICES == 0)
+    )
 
 
 def _expect_additive(operator: str, name: str, mask: Tensor) -> None:

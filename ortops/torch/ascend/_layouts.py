@@ -83,7 +83,11 @@ class Layout:
         """From the operator's rank 4 to the caller's layout."""
         if self._name == "TND":
             return tensor.squeeze(0)
-        return tensor.flatten(2) if self._name.endswith("H") else tensor
+        if not self._name.endswith("H"):
+            return tensor
+        # Not `flatten`, which is exported with a -1 that an empty tensor does not determine.
+        heads, width = _arguments.sizes_of(tensor)[2:]
+        return tensor.reshape(tensor.shape[0], tensor.shape[1], heads * width)
 
     def read_output(self, name: str, tensor: Tensor) -> Tensor:
         """A tensor that must be shaped like the result, in rank 4."""
