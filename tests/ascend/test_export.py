@@ -105,6 +105,6 @@ def test_inference_needs_no_library(dynamo):
     assert_matches(proto, model, inputs)
 
 
-def test_merged_heads_export_for_an_empty_batch():
+def test_merged_heads_export_for_an_empty_batch(dynamo):
     model = Call(lambda x: torch_npu.npu_fusion_attention(x, x, x, 2, "BSH")[0])
-    assert_matches(export(model, [torch.randn(2, 5, 8)], False, [{0: "batch"}]), model, [torch.randn(0, 5, 8)])
+    assert_matches(export(model, [torch.randn(2, 5, 8)], dynamo, [{0: "batch"}]), model, [torch.randn(0, 5, 8)])
