@@ -6,19 +6,28 @@ import argparse
 import functools
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ortops import _native
+from ortops._options import PRECISIONS
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "benchmarks"
-SECTIONS = ("operators", "models", "training", "sweep", "avx2", "threads", "growth")
+SECTIONS = ("serving", "operators", "models", "training", "sweep", "avx2", "threads", "growth")
 
 
 def _jobs(section: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
     # Imported here because each measuring process imports this module again, and must stay free of PyTorch.
+    from benchmarks.serving import measuring
+
+    if section == "serving":
+        for name, work, precision in measuring.rows():
+            yield name, functools.partial(measuring.measure, work, precision, CACHE)
+        return
+
     from benchmarks import attention, contest, deformable_attention, row_operators, scaling, training_step, whole_models
 
     families = (attention, deformable_attention, row_operators)
@@ -40,36 +49,61 @@ def _jobs(section: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
         yield from ((name, functools.partial(scaling.measure_growth, name)) for name in scaling.GROWTH)
 
 
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--only", nargs="*", default=[], help=argparse.SUPPRESS)  # the same as SECTION
+    parser.add_argument("-k", metavar="PATTERN", default="", help="only the rows whose name matches")
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="only these serving rows")
+    parser.add_argument("--prepare", action="store_true", help="only make the other engines' files for serving")
+    parser.add_argument("--publish", action="store_true", help="write the latest figure of every row into the docs")
+    arguments = parser.parse_args()
+    arguments.sections = [*arguments.sections, *arguments.only] or list(SECTIONS)
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"there is no section {', '.join(sorted(unknown))}")
+    return arguments
+
+
+def _is_chosen(section: str, row: str, arguments: argparse.Namespace) -> bool:
+    has_precision = section != "serving" or row.rpartition(" ")[2] in (arguments.precision or PRECISIONS)
+    return has_precision and re.search(arguments.k, row) is not None
+
+
 def main() -> None:
+    arguments = _arguments()
+
     from tqdm import tqdm
 
     from benchmarks import machine, publish, tables
-
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS, help="the sections to measure")
-    parser.add_argument("-k", metavar="PATTERN", default="", help="only the rows whose name matches")
-    parser.add_argument("--publish", action="store_true", help="write the latest figure of every row into the docs")
-    arguments = parser.parse_args()
+    from benchmarks.serving import measuring
 
     CACHE.mkdir(parents=True, exist_ok=True)
+    if arguments.prepare:
+        for name, work, precision in measuring.rows():
+            if _is_chosen("serving", name, arguments):
+                measuring.prepare(work, precision, CACHE)
+        return
     store = CACHE / "results.json"
     results: dict[str, Any] = json.loads(store.read_text()) if store.exists() else {}
     results["machine"] = machine.describe(results.get("machine", {}))
     print(tables.machine(results["machine"]))
-    for section in arguments.only:
+    for section in arguments.sections:
         jobs = dict(_jobs(section))
-        chosen = [name for name in jobs if re.search(arguments.k, name)]
+        chosen = [name for name in jobs if _is_chosen(section, name, arguments)]
         rows = results.setdefault(section, {})
         for name in tqdm(chosen, section, leave=False, disable=None):
             rows[name] = jobs[name]()
             results[section] = {known: rows[known] for known in jobs if known in rows}
             store.write_text(json.dumps(results, indent=1))
-        if chosen:
-            print(f"\n{tables.section(section, [rows[name] for name in chosen], results['machine'])}")
+        if measured := [rows[name] for name in chosen]:
+            print(f"\n{tables.section(section, measured, results['machine'])}")
+            print(*tables.shortfalls(measured), sep="\n", file=sys.stderr)
     if arguments.publish:
-        if missing := [name for name in SECTIONS if name not in results or len(results[name]) < len(dict(_jobs(name)))]:
-            parser.error(f"some rows have not been measured in {', '.join(missing)}")
-        publish.write(results, SECTIONS, ROOT)
+        # The sections other than serving share one machine and one chart, so they are published together.
+        sections = [name for name in SECTIONS if (name == "serving") in {s == "serving" for s in arguments.sections}]
+        if missing := [name for name in sections if dict(_jobs(name)).keys() - results.get(name, {}).keys()]:
+            sys.exit(f"Nothing was published: some rows have not been measured in {', '.join(missing)}")
+        publish.write(results, sections, ROOT)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import ortops.torch
 from benchmarks import engines
-from benchmarks.contest import PYTORCH, Case, Contest, feeds_of, inference, stock_peers, training
+from benchmarks.contest import PYTORCH, Case, Contest, counted, feeds_of, inference, stock_peers, training
 from benchmarks.engines import Feeds, Runner
 from benchmarks.timing import THREADS
 from ortops._operators import ATTENTION
@@ -37,10 +37,12 @@ class Job:
     bound: bool = False  # every ONNX Runtime session, ours too, has I/O binding
 
     def case(self, target: float | None = None, note: str = "") -> Case:
-        heads = f"{self.heads} / {self.key_heads}" if self.key_heads else self.heads
         details = [
-            f"{self.batch}, {heads}, {self.length}, {self.width}",
-            self.queries and f"{self.queries} {'query' if self.queries == 1 else 'queries'}",
+            f"batch {self.batch}",
+            f"{counted(self.heads, 'head')} of {self.width}",
+            self.key_heads and counted(self.key_heads, "key head"),
+            self.queries and counted(self.queries, "query", "queries"),
+            counted(self.length, "key" if self.queries else "token"),
             self.causal and "causal",
             self.mask and f"{self.mask} mask",
             self.dropout and f"dropout {self.dropout}",
@@ -48,7 +50,7 @@ class Job:
             self.bound and "I/O binding",
         ]
         kind = "Attention training" if self.trains else "Attention"
-        return Case(f"{kind}: {'; '.join(str(detail) for detail in details if detail)}", self.contest, target, note)
+        return Case(f"{kind}: {', '.join(str(detail) for detail in details if detail)}", self.contest, target, note)
 
     def inputs(self) -> dict[str, Tensor]:
         keys = (self.batch, self.key_heads or self.heads, self.length, self.width)

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from benchmarks import engines
-from benchmarks.engines import Feeds, Runner
+from benchmarks.engines import OURS, Feeds, Runner
 from benchmarks.timing import THREADS, one_turn, take_turns
 from ortops import _native
 
-OURS = "ortops"
 PYTORCH = "PyTorch"
 
 
@@ -41,6 +40,10 @@ class Case:
     build: Callable[[], Contest]
     target: float | None = None
     note: str = ""
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count} {one if count == 1 else several or f'{one}s'}"
 
 
 class _Function(torch.nn.Module):
@@ -78,7 +81,7 @@ def stock_peers(
         "OpenVINO": lambda: engines.openvino(exported(None), feeds_of(inputs)),
     }
     if opset_23:
-        peers["opset 23"] = lambda: onnx_runtime(exported(23), feeds_of(inputs))
+        peers["ONNX Runtime, opset 23"] = lambda: onnx_runtime(exported(23), feeds_of(inputs))
         peers["OpenVINO, opset 23"] = lambda: engines.openvino(exported(23), feeds_of(inputs))
     return peers
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import ortops.torch
 from benchmarks import engines
-from benchmarks.contest import PYTORCH, Case, Contest, feeds_of, stock_peers, training
+from benchmarks.contest import PYTORCH, Case, Contest, counted, feeds_of, stock_peers, training
 from ortops._operators import DEFORMABLE_ATTENTION
 
 ENCODER = ((100, 134), (50, 67), (25, 34), (13, 17))
@@ -29,11 +29,15 @@ class Job:
     trains: bool = False
 
     def case(self, target: float | None = None) -> Case:
-        kind = "Deformable training" if self.trains else "Deformable"
-        sizes = ", ".join(map(str, (self.batch, self.queries, self.channels, self.heads, self.points)))
-        return Case(
-            f"{kind}: {sizes}; {len(self.levels)} from {self.levels[0][0]}x{self.levels[0][1]}", self.contest, target
-        )
+        kind = "Deformable attention training" if self.trains else "Deformable attention"
+        details = [
+            f"batch {self.batch}",
+            f"{self.queries} queries",
+            f"{self.heads} heads of {self.channels}",
+            f"{counted(self.points, 'point')} on {counted(len(self.levels), 'level')}"
+            f" of up to {self.levels[0][0]} x {self.levels[0][1]}",
+        ]
+        return Case(f"{kind}: {', '.join(details)}", self.contest, target)
 
     @property
     def areas(self) -> list[int]:

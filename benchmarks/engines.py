@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import sys
 import warnings
@@ -18,6 +19,8 @@ import ortops
 from benchmarks.timing import THREADS
 from ortops._operators.builder import Builder
 from ortops._operators.signature import DOMAIN, DOMAIN_VERSION, MIN_OPSET
+
+OURS = "ortops"
 
 Runner = Callable[[], Sequence[Any]]
 Feeds = Mapping[str, NDArray[Any]]
@@ -62,16 +65,30 @@ def bound_onnx_runtime(model: bytes | Path, feeds: Feeds, threads: int = THREADS
     return run
 
 
-def openvino(model: bytes | Path, feeds: Feeds) -> Runner:
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # so that it reports nothing
-    import openvino as ov
+def import_openvino() -> Any:
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # so that neither it nor NNCF reports
+    return importlib.import_module("openvino")
 
-    core = ov.Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS, "ENABLE_CPU_PINNING": False}
+
+def openvino(model: bytes | Path, feeds: Feeds, precision: str | None = "f32") -> Runner:
+    """Without a `precision` it takes the fastest that the processor has."""
+    core = import_openvino().Core()
+    settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": THREADS, "ENABLE_CPU_PINNING": False}
+    if precision is not None:
+        settings["INFERENCE_PRECISION_HINT"] = precision
     compiled = core.compile_model(core.read_model(model), "CPU", settings)
     request = compiled.create_infer_request()
     used = [feeds[next(name for name in port.get_names() if name in feeds)] for port in compiled.inputs]
     return lambda: list(request.infer(used, share_inputs=True, share_outputs=True).values())
+
+
+def ctranslate2(model: Path, feeds: Feeds, precision: str) -> Runner:
+    """An encoder. It takes each sentence without its padding."""
+    for converters_only in ("torch", "transformers"):
+        sys.modules.setdefault(converters_only, None)  # type: ignore[arg-type]
+    encoder = importlib.import_module("ctranslate2").Encoder(str(model), compute_type=precision, intra_threads=THREADS)
+    tokens = [ids[real > 0].tolist() for ids, real in zip(feeds["input_ids"], feeds["attention_mask"], strict=True)]
+    return lambda: [np.asarray(encoder.forward_batch(tokens).last_hidden_state)]
 
 
 def small_model(feeds: Feeds, build: Callable[[Builder, dict[str, ir.Value]], Sequence[ir.Value]]) -> bytes:

@@ -14,6 +14,19 @@ from typing import Any
 from benchmarks.timing import THREADS
 from ortops import _native
 
+_FEATURES = {
+    "VNNI": {"avx512_vnni", "avx_vnni", "asimddp"},
+    "bfloat16": {"avx512_bf16", "bf16"},
+    "AMX": {"amx_int8"},
+}
+_PACKAGES = ("ortops", "onnxruntime", "torch", "openvino", "nncf", "ctranslate2")
+
+
+def features() -> list[str]:
+    """Which instructions for low precisions the processor has. Arm's dot products count as VNNI."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return [name for name, spellings in _FEATURES.items() if flags & spellings]
+
 
 def describe(earlier: dict[str, Any]) -> dict[str, Any]:
     """The processor, its measured peaks, and the versions of every engine.
@@ -32,8 +45,9 @@ def describe(earlier: dict[str, Any]) -> dict[str, Any]:
     return {
         "processor": fields.get("model name", platform.machine()) + family,
         "instruction_set": _native.instruction_set(),
+        "features": {name: name in features() for name in _FEATURES},
         "threads": THREADS,
         "gflops": max(gflops, earlier.get("gflops", 0)),
         "gigabytes_per_second": max(gigabytes, earlier.get("gigabytes_per_second", 0)),
-        "versions": {name: importlib.metadata.version(name) for name in ("ortops", "onnxruntime", "torch", "openvino")},
+        "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
     }

@@ -86,14 +86,14 @@ _SCORES = (24, 12, 384, 384)
 _VOCABULARY = (192, 50000)
 CASES = [
     Case(f"Scale, add, softmax: {list(_SCORES)}", lambda: softmax(_SCORES), 1.5),
-    Case(f"Softmax training: {list(_SCORES)}; dropout 0.1", lambda: softmax_training(_SCORES, 0.1), 4),
-    Case("Dropout: 2^24 elements", lambda: dropout(2**24, 0.1), 8),
-    Case(f"kl_div: {list(_VOCABULARY)}", lambda: kl_div(_VOCABULARY), 6),
-    Case(f"kl_div_logits training: {list(_VOCABULARY)}", lambda: kl_div_logits_training(_VOCABULARY), 4),
+    Case(f"Softmax training: {list(_SCORES)}, dropout 0.1", lambda: softmax_training(_SCORES, 0.1), 4),
+    Case("Dropout: 17 million elements", lambda: dropout(2**24, 0.1), 8),
+    Case(f"KL divergence: {list(_VOCABULARY)}", lambda: kl_div(_VOCABULARY), 6),
+    Case(f"KL divergence from logits, training: {list(_VOCABULARY)}", lambda: kl_div_logits_training(_VOCABULARY), 4),
 ]
 SWEEP = [
     *(
-        Case(f"Scale, add, softmax: {list(shape)}; axis {axis}", functools.partial(softmax, shape, axis))
+        Case(f"Scale, add, softmax: {list(shape)}, along axis {axis}", functools.partial(softmax, shape, axis))
         for shape, axis in (
             ((50000, 7), -1),
             ((1000, 49), -1),
@@ -103,9 +103,9 @@ SWEEP = [
         )
     ),
     Case("Dropout: 1000 elements", lambda: dropout(1000, 0.1)),
-    *(Case(f"kl_div: {list(shape)}", functools.partial(kl_div, shape)) for shape in ((192, 8), (64, 1000))),
+    *(Case(f"KL divergence: {list(shape)}", functools.partial(kl_div, shape)) for shape in ((192, 8), (64, 1000))),
     *(
-        Case(f"kl_div_logits training: {list(shape)}", functools.partial(kl_div_logits_training, shape))
+        Case(f"KL divergence from logits, training: {list(shape)}", functools.partial(kl_div_logits_training, shape))
         for shape in ((10000, 10), (256, 1000))
     ),
 ]

@@ -82,12 +82,12 @@ def _kl_div_logits(factor: int) -> Runner:
 
 # Name: the job at a multiple of its size, and the power of the size that its arithmetic grows by.
 GROWTH: dict[str, tuple[Callable[[int], Runner], int]] = {
-    "Window of 64 keys each side, 12 heads: 4096 to 40960 tokens": (_window, 1),
-    "Dense training with dropout, one head of 64: 1638 to 16384 tokens": (_dense_training, 2),
-    "Deformable: 17821 to 178210 queries": (_deformable, 1),
+    "Attention in a window of 64 keys each side, 12 heads: 4096 to 40960 tokens": (_window, 1),
+    "Attention training with dropout, one head of 64: 1638 to 16384 tokens": (_dense_training, 2),
+    "Deformable attention: 17821 to 178210 queries": (_deformable, 1),
     "Scale, add, softmax: 8 to 80 of [12, 384, 384]": (_softmax, 1),
-    "Dropout: 1 to 10 times 2^24 elements": (_dropout, 1),
-    "kl_div_logits training: 192 to 1920 rows of 50000": (_kl_div_logits, 1),
+    "Dropout: 17 to 168 million elements": (_dropout, 1),
+    "KL divergence from logits, training: 192 to 1920 rows of 50000": (_kl_div_logits, 1),
 }
 
 

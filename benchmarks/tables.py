@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from benchmarks.whole_models import STOCK
 
 Row = Mapping[str, Any]
+_OVER_THE_FASTEST = "Speed-up over the fastest other engine"
 
 
 def fastest_peer(row: Row) -> tuple[str, float]:
@@ -31,8 +32,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def machine(facts: Row) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+    features = ", ".join(f"{'' if has else 'no '}{name}" for name, has in facts["features"].items())
     return (
-        f"{facts['processor']}, {facts['instruction_set']}, {facts['threads']} threads. Measured peaks: "
+        f"{facts['processor']}, {facts['instruction_set']}, {features}; {facts['threads']} threads. Measured peaks: "
         f"{facts['gflops']:.0f} GFLOP/s of FMA, {facts['gigabytes_per_second']:.0f} GB/s of reads. {versions}."
     )
 
@@ -45,10 +47,52 @@ def _mib(size: float) -> str:
     return f"{size / 2**20:.0f}"
 
 
-def _against(ratio: float, target: float | None) -> str:
-    if target is None:
-        return times(ratio)
-    return f"**{times(ratio)}** ({target:g}x{'' if ratio >= target else ', missed'})"
+def shortfalls(rows: Sequence[Row]) -> Iterator[str]:
+    """The rows under the speed-up that the project aims for. That is for whoever tunes them, and is not published."""
+    for row in (row for row in rows if row.get("target")):
+        if (ratio := fastest_peer(row)[1]) < row["target"]:
+            yield f"{row['name']}: {times(ratio)}, under the aim of {row['target']:g}x"
+        if (aim := row.get("stock_target")) and over_stock(row) < aim:
+            yield f"{row['name']}: {times(over_stock(row))} over the unfused file, under the aim of {aim:g}x"
+
+
+def _error(error: float) -> str:
+    return f"{error:.0e}".replace("e-0", "e-") if error < 1e-4 else f"{error:.2g}"
+
+
+def _work(row: Row) -> str:
+    has_padding = row["tokens"] != row["real_tokens"]
+    return str(row["work"]) + (f" ({1 - row['real_tokens'] / row['tokens']:.0%} padding)" if has_padding else "")
+
+
+def _serving(rows: Sequence[Row], _: Row) -> str:
+    def cell(row: Row, engine: str) -> str:
+        if engine not in row["seconds"]:
+            return "fails" if engine in row["failures"] else "-"
+        return f"{_ms(row['seconds'][engine])} ms, error {_error(row['errors'][engine])}"
+
+    tables = []
+    for precision in dict.fromkeys(row["precision"] for row in rows):
+        chosen = [row for row in rows if row["precision"] == precision]
+        engines = dict.fromkeys(engine for row in chosen for engine in (*row["seconds"], *row["failures"]))
+        cells = ([_work(row), *(cell(row, name) for name in engines), times(fastest_peer(row)[1])] for row in chosen)
+        tables.append(table((f"In {precision}", *engines, _OVER_THE_FASTEST), cells))
+    return "\n\n".join(tables)
+
+
+def serving_headline(rows: Sequence[Row]) -> str:
+    """How many times faster than the fastest other engine in the same precision."""
+    precisions = list(dict.fromkeys(row["precision"] for row in rows))
+    works: dict[str, dict[str, str]] = {}
+    for row in rows:
+        works.setdefault(_work(row), {})[row["precision"]] = peer_text(row)
+    cells = ([work, *(ratios.get(precision, "-") for precision in precisions)] for work, ratios in works.items())
+    return table((_OVER_THE_FASTEST, *precisions), cells)
+
+
+def peer_text(row: Row) -> str:
+    peer, ratio = fastest_peer(row)
+    return f"{times(ratio)} ({peer})"
 
 
 def _operators(rows: Sequence[Row], facts: Row) -> str:
@@ -60,13 +104,12 @@ def _operators(rows: Sequence[Row], facts: Row) -> str:
         return [
             row["name"] + (f" ({row['note']})" if row["note"] else ""),
             _ms(seconds["ortops"]),
-            f"{peer}, {_ms(seconds[peer])}",
-            _against(ratio, row["target"]),
+            f"{_ms(seconds[peer])} ({peer})",
+            times(ratio),
             f"{work / seconds['ortops'] / 1e9 / facts[peak]:.0%} {kind}",
         ]
 
-    ratio = "Ratio (target)" if any(row["target"] for row in rows) else "Ratio"
-    return table(("Job", "ortops, ms", "Fastest peer, ms", ratio, "Share of peak"), map(cells, rows))
+    return table(("Job", "ortops, ms", "Fastest other engine, ms", "Speed-up", "Share of peak"), map(cells, rows))
 
 
 def _avx2(rows: Sequence[Row], facts: Row) -> str:
@@ -82,26 +125,26 @@ def _model(row: Row) -> str:
 
 
 def _models(rows: Sequence[Row], _: Row) -> str:
-    engines = ("ortops", STOCK, "opset 23", "OpenVINO", "PyTorch")
+    engines = ("ortops", STOCK, "ONNX Runtime, opset 23", "OpenVINO", "PyTorch")
     speed = table(
         (
             "Model",
             *(f"{engine}, ms" for engine in engines),
-            "Over the stock file (target)",
-            "Over the fastest peer (target)",
+            "Speed-up over the unfused file",
+            _OVER_THE_FASTEST,
         ),
         (
             [
                 row["name"],
                 *(_ms(row["seconds"].get(engine)) for engine in engines),
-                _against(over_stock(row), row["stock_target"]),
-                _against(fastest_peer(row)[1], row["target"]),
+                times(over_stock(row)),
+                times(fastest_peer(row)[1]),
             ]
             for row in rows
         ),
     )
     division = table(
-        ("Fused model", "Our nodes", "Copies and masks around them", "The rest", "Peak MiB", "Stock peak MiB"),
+        ("Fused model", "Our nodes", "Copies and masks around them", "The rest", "Peak MiB", "Unfused, peak MiB"),
         (
             [
                 row["name"],
@@ -112,15 +155,15 @@ def _models(rows: Sequence[Row], _: Row) -> str:
         ),
     )
     short_runs = table(
-        ("One short sentence", "ortops, ms", f"{STOCK}, ms", "Ratio (target)"),
+        ("One short sentence", "ortops, ms", f"{STOCK}, ms", "Speed-up"),
         (
-            [f"{_model(row)}, {run['tokens']} tokens", *map(_ms, run["seconds"].values()), _against(over_stock(run), 1)]
+            [f"{_model(row)}, {run['tokens']} tokens", *map(_ms, run["seconds"].values()), times(over_stock(run))]
             for row in rows
             if (run := row.get("short"))
         ),
     )
     long_runs = [
-        f"Fused `{_model(row)}` runs {run['tokens']} tokens "
+        f"Fused {_model(row)} runs {run['tokens']} tokens "
         f"in {_ms(run['seconds'])} ms and {_mib(run['peak_bytes'])} MiB."
         for row in rows
         if (run := row.get("long"))
@@ -130,12 +173,12 @@ def _models(rows: Sequence[Row], _: Row) -> str:
 
 def _training(rows: Sequence[Row], _: Row) -> str:
     return table(
-        ("Job", "ortops, ms", "PyTorch, ms", "Ratio (target)", "ortops peak MiB", "PyTorch peak MiB"),
+        ("Job", "ortops, ms", "PyTorch, ms", "Speed-up", "ortops peak MiB", "PyTorch peak MiB"),
         (
             [
                 row["name"],
                 *map(_ms, row["seconds"].values()),
-                _against(fastest_peer(row)[1], row["target"]),
+                times(fastest_peer(row)[1]),
                 *map(_mib, row["peak_bytes"].values()),
             ]
             for row in rows
@@ -149,12 +192,12 @@ def _threads(rows: Sequence[Row], facts: Row) -> str:
         return [
             row["name"],
             _ms(free.get("seconds")),
-            _against(free["gain"], 1.7) if free["rounds"] else "-",
+            times(free["gain"]) if free["rounds"] else "-",
             f"{free['rounds']} of {every['rounds']}",
             times(every["gain"]),
         ]
 
-    header = ("Job", f"{facts['threads']} threads, ms", "Over one (target)", "Rounds with free cores", "In all rounds")
+    header = ("Job", f"{facts['threads']} threads, ms", "Speed-up over one", "Rounds with free cores", "In all rounds")
     return table(header, map(cells, rows))
 
 
@@ -174,6 +217,7 @@ def _growth(rows: Sequence[Row], _: Row) -> str:
 
 
 _SECTIONS: dict[str, Callable[[Sequence[Row], Row], str]] = {
+    "serving": _serving,
     "operators": _operators,
     "sweep": _operators,
     "avx2": _avx2,

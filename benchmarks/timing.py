@@ -32,7 +32,9 @@ def one_turn(run: Callable[[], object]) -> float:
     return statistics.median(times[1:])
 
 
-def take_turns(turns: Mapping[str, Callable[[], float]], *, brief: bool = False) -> dict[str, float]:
+def take_turns(
+    turns: Mapping[str, Callable[[], float]], *, brief: bool = False, longest: float = _LONGEST
+) -> dict[str, float]:
     """The seconds of each runner. The first is ours, and the others are its peers."""
     times: dict[str, list[float]] = {name: [] for name in turns}
     ours, *peers = turns
@@ -41,7 +43,7 @@ def take_turns(turns: Mapping[str, Callable[[], float]], *, brief: bool = False)
             ratios = {peer: _ratios(times[peer], times[ours]) for peer in peers}
             best = min(map(statistics.median, ratios.values()))
             is_clear = max(best, 1 / best) > _WIDE_GAP
-            if done >= _ROUNDS and (is_clear or sum(map(sum, times.values())) > _LONGEST):
+            if done >= _ROUNDS and (is_clear or sum(map(sum, times.values())) > longest):
                 break
             peers = [peer for peer in peers if min(ratios[peer]) <= _WITHIN_REACH * best]
         for name in (ours, *peers):

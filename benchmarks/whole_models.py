@@ -23,15 +23,15 @@ from benchmarks.processes import Remote
 from benchmarks.timing import THREADS, take_turns
 from ortops._operators.bodies import our_nodes
 
-STOCK = "stock file"
-# Name: what it runs on, and its targets over the stock file and over the fastest peer.
+STOCK = "ONNX Runtime"
+# Name: its label, and the speed-ups that the project aims for over the unfused file and over the fastest peer.
 TARGETS = {
-    "deformable_detr": ("800 x 1066", 1.4, 1.3),
-    "mask2former": ("512 x 512", 1.2, 1.0),
-    "minilm": ("16 padded sentences", 1.6, 1.2),
-    "modernbert": ("4096 tokens", 3, 1.5),
-    "smollm2": ("2048-token prompt", 2, 1.4),
-    "dinov2_small": ("518 x 518", 1.3, 1.0),
+    "deformable_detr": ("Deformable DETR (random weights), an image of 800 x 1066", 1.4, 1.3),
+    "mask2former": ("Mask2Former (random weights), an image of 512 x 512", 1.2, 1.0),
+    "minilm": ("MiniLM, 16 passages padded to 512 tokens", 1.6, 1.2),
+    "modernbert": ("ModernBERT (3 layers and random weights), 4096 tokens", 3, 1.5),
+    "smollm2": ("SmolLM2 135M, a prompt of 2048 tokens", 2, 1.4),
+    "dinov2_small": ("DINOv2 small, an image of 518 x 518", 1.3, 1.0),
 }
 _SENTENCE, _DOCUMENT, _LONG_DOCUMENT = 12, 4096, 8192
 _COPIES = {
@@ -143,7 +143,7 @@ def measure(name: str, cache: Path) -> dict[str, Any]:
     makers: dict[str, Callable[[], engines.Runner]] = {
         "ortops": functools.partial(engines.onnx_runtime, folder / "fused.onnx", feeds),
         STOCK: functools.partial(engines.onnx_runtime, folder / "stock.onnx", feeds),
-        "opset 23": functools.partial(engines.onnx_runtime, folder / "opset23.onnx", feeds),
+        "ONNX Runtime, opset 23": functools.partial(engines.onnx_runtime, folder / "opset23.onnx", feeds),
         "OpenVINO": functools.partial(engines.openvino, folder / "stock.onnx", feeds),
         "PyTorch": functools.partial(_pytorch, name),
     }
@@ -160,9 +160,9 @@ def measure(name: str, cache: Path) -> dict[str, Any]:
         _check(outputs["ortops"], outputs[STOCK])
         seconds = take_turns({engine: remote.turn for engine, remote in remotes.items()})
         peaks = {engine: remote.peak_bytes() for engine, remote in remotes.items()}
-    size, stock_target, target = TARGETS[name]
+    label, stock_target, target = TARGETS[name]
     row = {
-        "name": f"{name}, {size}",
+        "name": label,
         "stock_target": stock_target,
         "target": target,
         "seconds": seconds,
