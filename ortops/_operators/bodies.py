@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
 
 from ortops._operators import SIGNATURES
 from ortops._operators.attention import ATTENTION
@@ -101,10 +100,11 @@ def _settle_outputs(nodes: Sequence[ir.Node]) -> int:
     Unused float32 statistics would break a later conversion of the model to float16.
     """
     used = (i for node in nodes for i, value in enumerate(node.outputs) if value.uses() or value.is_graph_output())
-    count = max(used, default=0) + 1
+    signature = SIGNATURES[nodes[0].op_type]
+    count = max(used, default=0) + 1 if "wanted" in signature.attributes else len(signature.outputs)
     for node in nodes:
         node.resize_outputs(count)
-        if "wanted" in SIGNATURES[node.op_type].attributes:
+        if "wanted" in signature.attributes:
             node.attributes["wanted"] = ir.AttrInt64("wanted", 2**count - 1)
         for index, value in enumerate(node.outputs):
             value.name = value.name or f"{node.outputs[0].name}.{index}"
@@ -122,7 +122,10 @@ def _body(signature: Signature, outputs: int, opset: int) -> ir.Function:
     results = [g.Identity(result) for result in results[:outputs]]
     graph = ir.Graph(list(inputs.values()), results, nodes=g.nodes, opset_imports={"": opset})
     # Each branch named its values on its own, and ONNX wants names that are unique across branches.
-    NameFixPass()(ir.Model(graph, ir_version=_FIRST_IR_VERSION_WITH_FUNCTIONS))
+    for number, node in enumerate(graph.all_nodes()):
+        node.name = node.name if node.name and not node.name.startswith("node_") else f"n{number}"
+        for index, value in enumerate(node.outputs):
+            value.name = f"v{number}_{index}" if index else f"v{number}"
     declared = [ir.Attr(name, kind, None) for name, kind in {**kinds, "revision": ir.AttributeType.INT}.items()]
     if signature is ATTENTION:
         declared.append(ir.Attr(_QUANTIZER_GUARD, ir.AttributeType.INTS, None))

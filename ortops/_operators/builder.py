@@ -81,11 +81,15 @@ class Builder:
         return value if is_identity else self.Transpose(value, perm=perm)
 
     def choose(self, switch: Any, on: Callable[[], ir.Value], off: Callable[[], ir.Value]) -> ir.Value:
-        """`on()` if the attribute `switch` is not zero, else `off()`. For a reference, an `If` decides."""
-        if not is_reference(switch):
+        """`on()` if `switch` is not zero, else `off()`. For a reference or a value, an `If` decides."""
+        if not is_reference(switch) and not isinstance(switch, ir.Value):
             return on() if switch else off()
         condition = self.Cast(switch, to=ir.DataType.BOOL)
         return self.If(condition, then_branch=self._branch(on), else_branch=self._branch(off))
+
+    def equals(self, attribute: Any, number: int) -> Any:
+        """A switch for `choose`."""
+        return self.Equal(attribute, int(number)) if is_reference(attribute) else attribute == number
 
     def _branch(self, build: Callable[[], ir.Value]) -> ir.Graph:
         outer, self.nodes = self.nodes, []

@@ -47,7 +47,7 @@ class Signature:
     One function body serves all nodes of a name only if their arity is fixed. So a node lists every input,
     and `neutral` holds the constant that stands in for an absent one.
 
-    An operator with several outputs has the attribute `wanted`, one bit per output. An unwanted output is
+    An operator with optional outputs has the attribute `wanted`, one bit per output. An unwanted output is
     empty, and is left off the end of the node.
     """
 
@@ -71,7 +71,7 @@ class Signature:
             name: type(default)(attributes.get(name, default))  # type: ignore[arg-type]
             for name, default in self.attributes.items()
         }
-        outputs = max(1, typed.get("wanted", 1).bit_length())
+        outputs = max(1, typed["wanted"].bit_length()) if "wanted" in typed else len(self.outputs)
         return graph.fused(self.name, values, {**typed, "revision": REVISION}, outputs)
 
 
