@@ -12,13 +12,14 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 if TYPE_CHECKING:
     from ortops._library import get_library_path
     from ortops._rewrite import fuse, lower
-    from ortops._session import InferenceSession, register
+    from ortops._session import InferenceSession, enable, register
     from ortops._training import Trainer
 
-__all__ = ["InferenceSession", "Trainer", "fuse", "get_library_path", "lower", "register"]
+__all__ = ["InferenceSession", "Trainer", "enable", "fuse", "get_library_path", "lower", "register"]
 
 # Loaded on first use, so that asking for the library's path imports neither onnx nor onnxruntime.
 _HOMES = {
+    "enable": "_session",
     "fuse": "_rewrite",
     "get_library_path": "_library",
     "lower": "_rewrite",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import re
@@ -37,6 +38,27 @@ def register(options: onnxruntime.SessionOptions | None = None) -> onnxruntime.S
         options.register_custom_ops_library(get_library_path())
         _registered.add(options)
     return options
+
+
+def enable() -> None:
+    """Load our operators into every `onnxruntime.InferenceSession` that this process makes from now on.
+
+    For tools that make their sessions themselves. Safe to call twice.
+    """
+    register()  # so that a missing library or an old runtime is reported here
+    # The class itself is changed, since tools have imported it under names of their own.
+    original = onnxruntime.InferenceSession.__init__
+    if getattr(original, "loads_ortops", False):
+        return
+
+    @functools.wraps(original)
+    def with_our_operators(self: Any, path_or_bytes: Any, sess_options: Any = None, *args: Any, **kwargs: Any) -> None:
+        if sess_options is None or isinstance(sess_options, onnxruntime.SessionOptions):
+            sess_options = register(sess_options)
+        original(self, path_or_bytes, sess_options, *args, **kwargs)
+
+    with_our_operators.loads_ortops = True  # type: ignore[attr-defined]
+    onnxruntime.InferenceSession.__init__ = with_our_operators
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]

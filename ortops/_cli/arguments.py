@@ -36,12 +36,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         added.add_argument("--json", action="store_true", help="print the result as JSON")
         return added
 
-    fuse = command("fuse", "replace a model's attention and deformable attention by ortops operators")
-    _add_files(fuse)
+    fuse = command("fuse", "replace a model's attention, and with options more of it, by ortops operators")
+    fuse.add_argument("model", metavar="IN", help="the .onnx file to read, or a folder that holds some")
+    fuse.add_argument(
+        "-o", "--output", metavar="OUT", required=True, help="the file to write (may be IN) or a new folder"
+    )
     fuse.add_argument("--unpad", action="store_true", help="do no work for padding; it gets zeros in the outputs")
     fuse.add_argument("--precision", choices=PRECISIONS, help="take over the linear layers too, in this arithmetic")
+    fuse.add_argument("--require", action="store_true", help="if nothing is fused, write nothing and exit 1")
 
-    _add_files(command("lower", "replace a model's ortops operators by standard ONNX"))
+    lower = command("lower", "replace a model's ortops operators by standard ONNX")
+    lower.add_argument("model", metavar="IN", help="the .onnx file to read")
+    lower.add_argument("-o", "--output", metavar="OUT", required=True, help="the .onnx file to write; may be IN")
 
     verify = command(
         "verify", "run two models on the same inputs; exit 0 if they agree, 1 if not, 2 if there is no verdict"
@@ -65,11 +71,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     command("info", "print the versions, the library's path and the instruction set in use")
     return parser.parse_args(argv)
-
-
-def _add_files(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="IN", help="the .onnx file to read")
-    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the .onnx file to write; may be IN")
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:

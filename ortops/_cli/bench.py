@@ -6,7 +6,6 @@ import argparse
 import json
 import os
 import pickle
-import shutil
 import signal
 import statistics
 import subprocess
@@ -15,9 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from tqdm import tqdm
-
-from ortops._cli.display import inputs_text, print_json, print_table
+from ortops._cli.display import inputs_text, print_json, print_table, progress_bar
 from ortops._cli.feeds import USUAL, Feeds, Trial, make_feeds
 from ortops._cli.interface import Interface, Role, read_interfaces
 from ortops._text import printable
@@ -60,8 +57,7 @@ def _token_counts(interface: Interface, feeds: Feeds) -> tuple[int, int] | tuple
 
 def _bench(path: str, feeds: Feeds, arguments: argparse.Namespace) -> dict[str, Any]:
     milliseconds, peak = [], 0
-    columns, rows = shutil.get_terminal_size()  # Left to itself, tqdm draws nothing on a terminal that has no size.
-    with tqdm(desc=printable(path), unit="run", leave=False, disable=None, ncols=columns - 1, nrows=rows) as progress:
+    with progress_bar(desc=printable(path), unit="run") as progress:
         for event in _events(path, (path, feeds, arguments.threads, arguments.runs)):
             if "error" in event:
                 raise ValueError(event["error"])

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+import shutil
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortops._text import printable
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 def one_line(message: str) -> str:
@@ -20,6 +24,14 @@ def print_table(rows: Sequence[Sequence[str]], numeric: range = range(0)) -> Non
     for row in cells:
         padded = (cell.rjust(widths[i]) if i in numeric else cell.ljust(widths[i]) for i, cell in enumerate(row))
         print("  ".join(padded).rstrip())
+
+
+def progress_bar(**settings: Any) -> tqdm[Any]:
+    """On standard error if that is a terminal, and gone when it is closed."""
+    from tqdm import tqdm
+
+    columns, rows = shutil.get_terminal_size()  # Left to itself, tqdm draws nothing on a terminal that has no size.
+    return tqdm(leave=False, disable=None, ncols=columns - 1, nrows=rows, **settings)
 
 
 def print_json(content: Mapping[str, Any]) -> None:

@@ -19,7 +19,7 @@ _Result = TypeVar("_Result")
 class Rewritten(Generic[_Result]):
     model: ir.Model
     result: _Result
-    output: str
+    output: str | None  # None if nothing was written
     data_file: Path | None
 
     def files(self) -> dict[str, str | None]:
@@ -30,8 +30,15 @@ class Rewritten(Generic[_Result]):
         return printable(f"Wrote {self.output}{weights}.")
 
 
-def rewrite(change: Callable[[ir.Model], _Result], source: str, output: str) -> Rewritten[_Result]:
+def rewrite(
+    change: Callable[[ir.Model], _Result],
+    source: str,
+    output: str,
+    is_wanted: Callable[[_Result], bool] = lambda _: True,
+) -> Rewritten[_Result]:
     model = load_model(source)
     check_writable(output)
     result = change(model)
+    if not is_wanted(result):
+        return Rewritten(model, result, None, None)
     return Rewritten(model, result, output, save_model(model, output))

@@ -20,7 +20,7 @@ _OPEN_FILES = Path("/proc/self/fd")
 def check_replaceable(path: str | os.PathLike[str]) -> None:
     """Raise now, before any long work, if `atomic_write` could not make this file."""
     target = Path(path)
-    with _blaming(target):
+    with blaming(target):
         if target.is_dir() or os.fspath(path).endswith(os.sep):
             raise OSError(errno.EISDIR, "it is a folder")
         if target.exists() and not target.is_file():
@@ -79,7 +79,7 @@ class Draft:
 def drafting(target: Path) -> Iterator[Draft]:
     """A new file in the folder of `target`, with its permissions, which vanishes unless it is published."""
     temporary = target.with_name(f".ortops-{secrets.token_hex(8)}.tmp")
-    with unwinding_on_signals(), _blaming(target):
+    with unwinding_on_signals(), blaming(target):
         try:
             with _open_unnamed(target.parent) or temporary.open("xb") as stream:
                 if _is_own_file(target):
@@ -102,7 +102,7 @@ def _is_own_file(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _blaming(target: Path) -> Iterator[None]:
+def blaming(target: Path) -> Iterator[None]:
     """Name the file that the user asked for in a system error, not our temporary one."""
     try:
         yield

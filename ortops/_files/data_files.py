@@ -38,7 +38,7 @@ def publish_pair(target: Path, data: Draft, model_naming: Callable[[str], bytes]
             stream.write(content)
 
     outdated = own_data_files(target) - protected
-    unclaimed = (p for p in _data_paths(target) if p.resolve() not in protected and not _is_used_by_another(p, target))
+    unclaimed = (p for p in data_paths(target) if p.resolve() not in protected and not _is_used_by_another(p, target))
     data_file = next(path for path in unclaimed if not os.path.lexists(path))
     with uninterrupted():
         data.publish(data_file)
@@ -48,7 +48,7 @@ def publish_pair(target: Path, data: Draft, model_naming: Callable[[str], bytes]
             data_file.unlink(missing_ok=True)
             raise
         remove(outdated)
-        usual = next(_data_paths(target))
+        usual = next(data_paths(target))
         if usual.parent.resolve() / usual.name in outdated:
             # Move back to the usual name, through a hard link so that the pair is whole at every step.
             with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
@@ -80,7 +80,7 @@ def _stem(model: Path) -> str:
     return _UNPORTABLE.sub("_", model.name.encode()[:_LONGEST_STEM].decode(errors="ignore"))
 
 
-def _data_paths(model: Path) -> Iterator[Path]:
+def data_paths(model: Path) -> Iterator[Path]:
     return (model.with_name(f"{_stem(model)}{f'.{n}' if n else ''}.data") for n in itertools.count())
 
 

@@ -20,6 +20,7 @@ from ortops._text import first_cause
 # Keys in `model.meta`: the real paths of the files that a model was read from.
 MODEL_FILE = "ortops.model_file"
 DATA_FILES = "ortops.data_files"
+DATA_LOCATIONS = "ortops.data_locations"  # the same files as the model names them
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "a Git LFS pointer, not the file itself; fetch it with `git lfs pull`"
@@ -55,7 +56,9 @@ def load_model(source: onnx.ModelProto | str | os.PathLike[str]) -> ir.Model:
         return _checked(tensor, real_paths[location], f"{path}: its external data {location!r}")
 
     map_tensors(model, locate)
-    model.meta.update({MODEL_FILE: path.resolve(), DATA_FILES: set(real_paths.values())})
+    model.meta.update(
+        {MODEL_FILE: path.resolve(), DATA_FILES: set(real_paths.values()), DATA_LOCATIONS: list(real_paths)}
+    )
     return model
 
 

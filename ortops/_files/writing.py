@@ -56,11 +56,14 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def save_model(model: ir.Model, path: str | os.PathLike[str], *, external_data: bool = False) -> Path | None:
+def save_model(
+    model: ir.Model, path: str | os.PathLike[str], *, external_data: bool = False, data_name: str | None = None
+) -> Path | None:
     """Write `model` atomically, and return the data file written beside it, if any. `model` stays usable.
 
     The weights go into `<path>.data` if that is asked for, or they came from external data or do not fit into 2 GB.
     No file that another model uses is written to; a model that replaces its own file goes on using its data file.
+    `data_name` is a free name to give the data file instead, in a folder that nobody reads yet.
     """
     check_writable(path)
     target = Path(path)
@@ -73,7 +76,7 @@ def save_model(model: ir.Model, path: str | os.PathLike[str], *, external_data: 
     if source := model.meta.get(MODEL_FILE):
         protected.add(source)
     if external_data or _files_behind(left_out) or not _fits(proto, left_out):
-        return _write_external(target, proto, left_out, protected)
+        return _write_external(target, proto, left_out, protected, data_name)
     outdated = own_data_files(target) - protected
     with atomic_write(target) as stream:
         _write_inline(stream, proto, left_out)
@@ -186,7 +189,9 @@ def _location_in(folder: Path, file: Path) -> str | None:
     return location if location and not PureWindowsPath(location).anchor else None
 
 
-def _write_external(target: Path, proto: onnx.ModelProto, left_out: _LeftOut, protected: set[Path]) -> Path:
+def _write_external(
+    target: Path, proto: onnx.ModelProto, left_out: _LeftOut, protected: set[Path], data_name: str | None
+) -> Path:
     offsets: list[int] = []
 
     def model_naming(location: str) -> bytes:
@@ -205,7 +210,12 @@ def _write_external(target: Path, proto: onnx.ModelProto, left_out: _LeftOut, pr
             else:
                 data.write(bytes_of(tensor))
         draft.flush_to_disk()
-        return publish_pair(target, draft, model_naming, protected)
+        if data_name is None:
+            return publish_pair(target, draft, model_naming, protected)
+        draft.publish(target.with_name(data_name))
+    with atomic_write(target) as stream:
+        stream.write(model_naming(data_name))
+    return target.with_name(data_name)
 
 
 def _point(stub: onnx.TensorProto, location: str, offset: int, length: int) -> None:
