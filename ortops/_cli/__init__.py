@@ -13,6 +13,7 @@ from ortops._cli.arguments import parse
 from ortops._cli.display import one_line
 
 BAD_INPUT = 2
+_BROKEN_PIPE = 141  # what a shell reports for SIGPIPE, which Windows lacks
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE
     except Exception as error:
         if os.environ.get("ORTOPS_TRACEBACK"):
             raise

@@ -6,10 +6,10 @@ Reads a pickled job from standard input and writes one JSON object a line: `seco
 
 from __future__ import annotations
 
+import ctypes
 import json
 import pickle
 import re
-import resource
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -43,6 +43,14 @@ def _measure(
 
 
 def peak_bytes() -> int:
+    if sys.platform == "win32":
+        counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS, whose second word is the peak working set
+        this_process = ctypes.c_void_p(-1)
+        if not ctypes.windll.kernel32.K32GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters)):
+            raise ctypes.WinError()
+        return counters[1]
+    import resource
+
     # On Linux `ru_maxrss` starts at the parent's peak.
     status = Path("/proc/self/status")
     if status.exists() and (match := re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes())):
