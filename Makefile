@@ -2,13 +2,14 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+HOSTS := $(VENV)/hosts
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 CPP_SOURCES = $(shell find cpp tests/native benchmarks examples -name '*.cc' -o -name '*.h')
 BUILD_INPUTS = CMakeLists.txt pyproject.toml $(shell find cpp -type f)
 COMMON_ISA = $(if $(filter x86_64,$(shell uname -m)),$(if $(shell grep -m1 -o avx2 /proc/cpuinfo),avx2,baseline))
 
-.PHONY: demo test test-large test-native test-install sanitize sanitize-quick emulate example-cpp lint format bench install clean
+.PHONY: demo test test-large test-hosts test-native test-install sanitize sanitize-quick emulate example-cpp lint format bench install clean
 .PRECIOUS: $(VENV)/.group-%
 
 demo: install $(VENV)/.group-demo
@@ -19,6 +20,9 @@ test: install $(VENV)/.group-test
 
 test-large: install $(VENV)/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)
+
+test-hosts: install $(HOSTS)/.ready
+	$(HOSTS)/bin/python -m pytest -m hosts tests/hosts $(ARGS)
 
 test-native: $(VENV)/.group-build
 	tools/native_tests.sh release full
@@ -65,6 +69,13 @@ $(VENV)/.installed: $(BUILD_INPUTS) $(VENV)/.group-build
 
 $(VENV)/.group-%: pyproject.toml | $(VENV)/.created
 	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+# It falls back on the main environment, so that ortops is built and PyTorch is installed only once.
+$(HOSTS)/.ready: pyproject.toml $(VENV)/.group-test
+	$(BIN)/python -m venv --without-pip $(HOSTS)
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/$(VENV)/lib/*/site-packages)')" > $$(echo $(HOSTS)/lib/*/site-packages)/main.pth
+	$(HOSTS)/bin/python -m pip install --quiet --no-compile --group hosts
 	touch $@
 
 $(VENV)/.created:
