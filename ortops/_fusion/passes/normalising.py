@@ -1,0 +1,63 @@
+"""The passes that spell out what an optimiser or a quantizer wrote, so that `unpad` and `precision` apply to it.
+
+Each spelling is on trial: `fold_back` restores those that no pass in between has taken over.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ortops._fusion.editing.editor import Editor, NearMissError
+from ortops._fusion.editing.report import NearMiss, Report
+from ortops._fusion.graph.nodes import blaming, label, op_of
+from ortops._fusion.rules.vendor import activations, norms, positions, products
+from ortops._fusion.rules.vendor.spelling import Folding, Rules, Spelling
+from ortops._options import PLAIN, Options
+
+# The key in a model's `meta`, which is never saved, of the ways to fold each spelling.
+_ON_TRIAL = "ortops.spellings"
+
+
+def normalise(model: ir.Model, options: Options) -> Report:
+    """What stands in the way of attention or of packed tokens."""
+    return Report() if options == PLAIN else _spell_out(model, {**positions.RULES, **products.OF_ACTIVATIONS})
+
+
+def normalise_layers(model: ir.Model, options: Options) -> Report:
+    """What only the nodes for linear layers can take over."""
+    rules = {**norms.RULES, **activations.RULES, **products.OF_WEIGHTS}
+    return Report() if options.precision is None else _spell_out(model, rules)
+
+
+def fold_back(model: ir.Model, _: Options) -> Report:
+    on_trial: list[list[Folding]] = model.meta.pop(_ON_TRIAL, [])
+    left = [next(filter(Folding.is_whole, foldings), None) for foldings in on_trial]
+    notes = {foldings[0].note for foldings in on_trial if foldings[0].note and not foldings[0].is_whole()}
+    if any(left):
+        editor = Editor(model)
+        for folding in filter(None, left):
+            folding.apply(editor)
+        editor.finish()
+    return Report(notes=tuple(sorted(notes)))
+
+
+def _spell_out(model: ir.Model, rules: Rules) -> Report:
+    nodes = [node for node in ir.traversal.RecursiveGraphIterator(model.graph) if op_of(node) in rules]
+    if not nodes:
+        return Report()
+    editor = Editor(model)
+    shared: dict[object, ir.Value] = {}
+    for node in nodes:
+        g = Spelling(editor, node, shared)
+        try:
+            with blaming(node):
+                rules[op_of(node)](g, node)
+        except NearMissError as miss:
+            editor.near_misses.append(NearMiss("Linear", label(node), str(miss)))
+            g.discard()
+        if g.replacements:
+            editor.commit(g)
+            shared.update(g.new_shared)
+            if g.foldings:
+                model.meta.setdefault(_ON_TRIAL, []).append(g.foldings)
+    return editor.finish()
