@@ -9,7 +9,7 @@ CPP_SOURCES = $(shell find cpp tests/native benchmarks examples -name '*.cc' -o 
 BUILD_INPUTS = CMakeLists.txt pyproject.toml $(shell find cpp -type f)
 COMMON_ISA = $(if $(filter x86_64,$(shell uname -m)),$(if $(shell grep -m1 -o avx2 /proc/cpuinfo),avx2,baseline))
 
-.PHONY: demo test test-large test-hosts test-native test-install sanitize sanitize-quick emulate example-cpp lint format bench install clean
+.PHONY: demo test test-large test-hosts test-native test-install test-windows test-arm sanitize sanitize-quick emulate example-cpp lint format bench install clean
 .PRECIOUS: $(VENV)/.group-%
 
 demo: install $(VENV)/.group-demo
@@ -22,7 +22,7 @@ test-large: install $(VENV)/.group-test
 	$(BIN)/python -m pytest -m large $(ARGS)
 
 test-hosts: install $(HOSTS)/.ready
-	$(HOSTS)/bin/python -m pytest -m hosts tests/hosts $(ARGS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(HOSTS)/bin/python -m pytest -m hosts tests/hosts $(ARGS)
 
 test-native: $(VENV)/.group-build
 	tools/native_tests.sh release full
@@ -30,6 +30,9 @@ test-native: $(VENV)/.group-build
 # PYTHONS names the interpreters to try, oldest first.
 test-install: $(VENV)/.group-dist
 	tools/check_install.sh $(PYTHONS)
+
+test-windows test-arm: test-%: install $(VENV)/.group-platforms
+	tools/test_platform.sh $* $(ARGS)
 
 sanitize: $(VENV)/.group-build
 	tools/native_tests.sh address full

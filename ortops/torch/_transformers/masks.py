@@ -26,7 +26,7 @@ def make_mask(
 ) -> Tensor:
     """Takes the keywords of `masking_utils.sdpa_mask`."""
     request = {**request, **_NEVER_NONE, "mask_function": mask_function}
-    if "q_length" not in request:  # early releases of transformers 5 describe the queries by a tensor of positions
+    if "q_length" not in request:  # transformers 4.57 and early releases of 5 give the queries' positions instead
         return _additive(masking_utils.sdpa_mask(**request), dtype)
     queries = request["q_length"]
     if torch.compiler.is_dynamo_compiling():  # which follows neither closures nor the deferred mask
