@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-REVISION: int
+CUDA_OPERATORS: list[str]  # empty unless built with ORTOPS_CUDA
 
 def run(
     name: str,
@@ -17,8 +17,27 @@ def run(
     checked, and any address may be 0.
     """
 
+def run_on_cuda(
+    name: str,
+    inputs: Sequence[tuple[int, int, Sequence[int], Sequence[int]] | None],
+    attributes: Sequence[Any],
+    allocate: Callable[[int, int, list[int]], int],
+    scratch: Callable[[int], int],
+    device: int,
+    stream: int,
+    deterministic: bool,
+    /,
+) -> None:
+    """`run` for one of CUDA_OPERATORS, on a stream. Inputs that steer addresses are in host memory.
+
+    `scratch(bytes)` returns the address of device memory that stays valid for this call's work on the stream.
+    """
+
 def signatures() -> dict[str, tuple[list[str], list[str], dict[str, Any]]]:
     """The inputs, outputs and default attributes of each operator, as the kernels know them."""
+
+def later_fields(name: str, /) -> dict[str, int]:
+    """The inputs and attributes of an operator that came after revision 1, and the revision of each."""
 
 def use_parallel_for(address: int, /) -> None:
     """Take threads from the `torch_parallel_for` at this address."""
@@ -27,5 +46,9 @@ def instruction_set() -> str: ...
 def instruction_sets() -> list[str]:
     """All that this machine can run, slowest first."""
 
+def tile_set() -> str: ...
+def tile_sets() -> list[str]:
+    """The matrix tiles that this machine can run, slowest first."""
+
 def choose_instruction_set() -> None:
-    """Read ORTOPS_ISA again."""
+    """Read ORTOPS_ISA and ORTOPS_MATMUL again."""

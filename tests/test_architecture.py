@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[1]
 MAY_INCLUDE = {
     "core": {"core"},
     "simd": {"core", "simd", "hwy"},
-    "ops": {"core", "simd", "ops"},
+    "gemm": {"core", "simd", "gemm"},
+    "ops": {"core", "simd", "gemm", "ops"},
     "ort": {"core", "ops", "ort", "onnxruntime_c_api.h"},
     "cuda": {"core", "ops", "cuda"},
     "python": {"core", "ops", "cuda"},

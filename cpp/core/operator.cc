@@ -36,6 +36,13 @@ class OutOfMemory : public std::bad_alloc {
 
 }  // namespace
 
+int64_t Operator::revision() const {
+  int64_t highest = 1;
+  for (const Input& input : inputs) highest = std::max(highest, input.since);
+  for (const Setting& setting : attributes) highest = std::max(highest, setting.since);
+  return highest;
+}
+
 Operator gradient_of(Operator forward, const char* name, std::vector<Operator::Output> outputs, void (*run)(Call&)) {
   forward.inputs.insert(forward.inputs.begin(), {"grad"});
   forward.attributes.push_back({"wanted", 0b1});
@@ -77,7 +84,9 @@ void Call::reject(Name name, const std::string& expected, float got) const {
   reject(name, expected, text.data());
 }
 
-const Tensor& Call::input(Name name) const { return inputs_.at(index_of(op_.inputs, name)); }
+size_t Call::input_index(Name name) const { return index_of(op_.inputs, name); }
+
+const Tensor& Call::input(Name name) const { return inputs_.at(input_index(name)); }
 
 void Call::expect_type(Name name, std::initializer_list<DType> allowed) const {
   const Tensor& tensor = input(name);
@@ -149,11 +158,21 @@ Tensor Call::broadcast(Name name, const Dims& shape, std::string_view axes) cons
   return tensor.broadcast_to(shape);
 }
 
+Dims Call::widened_by(Name name, Dims shape) const {
+  const Dims& own = input(name).shape;
+  if (!host_.broadcasts_both_ways() || own.size() > shape.size()) return shape;
+  for (size_t axis = 0, lacking = shape.size() - own.size(); axis < own.size(); ++axis) {
+    if (shape[lacking + axis] == 1) shape[lacking + axis] = own[axis];
+  }
+  return shape;
+}
+
 DType Call::output_dtype(size_t index) const { return op_.outputs.at(index).dtype.value_or(inputs_[0].dtype); }
 
 Tensor Call::output(Name name, const Dims& shape) {
   const size_t index = index_of(op_.outputs, name);
-  if (op_.outputs.size() > 1 && (integer("wanted", 0, (1 << op_.outputs.size()) - 1) >> index & 1) == 0) return {};
+  const bool is_optional = op_.outputs.size() > 1 && index_of(op_.attributes, "wanted") < op_.attributes.size();
+  if (is_optional && (integer("wanted", 0, (1 << op_.outputs.size()) - 1) >> index & 1) == 0) return {};
   const DType dtype = output_dtype(index);
   const int64_t bytes = checked_product(element_count(shape), size_of(dtype));
   made_ |= 1U << index;

@@ -1,6 +1,7 @@
 // What an operator declares, and what a front end gives it. Both front ends run any `Operator` the same way.
 #pragma once
 
+#include <any>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -10,13 +11,12 @@
 
 #include "core/isa.h"
 #include "core/name.h"
+#include "core/prepared.h"
 #include "core/tensor.h"
 #include "core/threads.h"
+#include "core/tile_set.h"
 
 namespace ortops {
-
-// The highest `revision` of a node that these kernels compute correctly.
-inline constexpr int64_t kRevision = 1;
 
 // No operator has a string attribute: that alternative describes a value of any other kind, for the error.
 using Attribute = std::variant<int64_t, float, Dims, std::string>;
@@ -28,6 +28,7 @@ struct Operator {
   struct Input {
     Name name;
     std::string_view alias;  // what ortops.torch calls it, if that differs
+    int64_t since = 1;       // the revision that introduced it
   };
   struct Output {
     Name name;
@@ -37,7 +38,11 @@ struct Operator {
     Name name;
     Attribute fallback;
     std::string_view alias;
+    int64_t since = 1;
   };
+
+  // The highest `revision` of a node that its kernels compute correctly.
+  [[nodiscard]] int64_t revision() const;
 
   const char* name;
   std::vector<Input> inputs;
@@ -57,14 +62,20 @@ class Host : public Threads {
   virtual void* allocate(size_t output, DType dtype, const Dims& shape) = 0;
   // Runs `kernel(context)`, unless the call is only being checked.
   virtual void launch(void (*kernel)(void*), void* context) { kernel(context); }
+  // Whether this host runs the call on a device instead. `args` holds a pointer to the checked arguments.
+  virtual bool offload(const std::any& /*args*/) { return false; }
+  // Where to keep what is worked out from an input. Null unless that input is the same in every call.
+  virtual Prepared* kept_for(size_t /*input*/) { return nullptr; }
+  // Whether a mask may be larger than the scores along an axis where they have one element, as in ONNX's `Add`.
+  [[nodiscard]] virtual bool broadcasts_both_ways() const { return false; }
 };
 
 // One call of an operator. Each accessor checks what it returns, and throws an error that names the argument.
 class Call {
  public:
   Call(const Operator& op, const std::vector<Tensor>& inputs, const std::vector<Attribute>& attributes, Isa isa,
-       Host& host)
-      : op_(op), inputs_(inputs), attributes_(attributes), isa_(isa), host_(host) {}
+       TileSet tiles, Host& host)
+      : op_(op), inputs_(inputs), attributes_(attributes), isa_(isa), tiles_(tiles), host_(host) {}
 
   // Errors leave this with the operator's name in front.
   void run();
@@ -85,19 +96,37 @@ class Call {
   void expect_shape(Name name, const Dims& shape, std::string_view axes = {}) const;
   // The input as a view of that shape, or an absent tensor.
   [[nodiscard]] Tensor broadcast(Name name, const Dims& shape, std::string_view axes = {}) const;
+  // `shape`, with each axis of one element as long as that of the input, if the host broadcasts both ways.
+  [[nodiscard]] Dims widened_by(Name name, Dims shape) const;
   [[noreturn]] void reject(Name name, const std::string& expected, const std::string& got) const;
   [[noreturn]] void reject(Name name, const std::string& expected, float got) const;
 
   // Absent if the attribute `wanted` leaves this output out.
   Tensor output(Name name, const Dims& shape);
 
+  // `make()`, which may read only this input and the attributes. For a constant input it runs once per kernel.
+  template <class T, class Make>
+  std::shared_ptr<const T> prepared(Name input, const Make& make) {
+    Prepared* kept = host_.kept_for(input_index(input));
+    return kept != nullptr ? kept->get<T>(make) : std::make_shared<const T>(make());
+  }
+
+  // What matrix products may use beyond the instruction set.
+  [[nodiscard]] TileSet tiles() const { return tiles_; }
+
   template <class Args>
   void launch(const Kernel<Args>* kernels, const Args& args) {
+    launch(kernels, args, isa_);
+  }
+
+  template <class Args>
+  void launch(const Kernel<Args>* kernels, const Args& args, Isa isa) {
+    if (host_.offload(&args)) return;
     struct Bound {
       Kernel<Args> kernel;
       const Args& args;
       Threads& threads;
-    } bound{kernels[static_cast<size_t>(isa_)], args, host_};
+    } bound{kernels[static_cast<size_t>(isa)], args, host_};
     host_.launch(
         [](void* context) {
           const Bound& call = *static_cast<Bound*>(context);
@@ -109,6 +138,7 @@ class Call {
  private:
   template <class T>
   const T& attribute(Name name) const;
+  [[nodiscard]] size_t input_index(Name name) const;
   [[nodiscard]] std::string label(Name name) const;
   [[nodiscard]] DType output_dtype(size_t index) const;
 
@@ -116,6 +146,7 @@ class Call {
   const std::vector<Tensor>& inputs_;
   const std::vector<Attribute>& attributes_;
   Isa isa_;
+  TileSet tiles_;
   Host& host_;
   uint32_t made_ = 0;  // a bit per output
 };

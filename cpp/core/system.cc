@@ -2,6 +2,9 @@
 
 #ifdef _WIN32
 #define WIN32_LEAN_AND_MEAN
+#ifndef NOMINMAX
+#define NOMINMAX
+#endif
 #include <windows.h>
 #else
 #include <dlfcn.h>
@@ -24,6 +27,7 @@
 #include <bit>
 #include <charconv>
 #include <cstdio>
+#include <cstdlib>
 #include <limits>
 #include <memory>
 #include <string_view>
@@ -221,6 +225,13 @@ std::string library_at(const void* address) {
   return path;
 }
 
+// Not getenv: each C runtime in a process has a copy of its own, which others do not update.
+std::string environment_variable(const char* name) {
+  std::string value(GetEnvironmentVariableA(name, nullptr, 0), '\0');
+  value.resize(GetEnvironmentVariableA(name, value.data(), static_cast<DWORD>(value.size())));
+  return value;
+}
+
 void stay_loaded() { module_at(reinterpret_cast<const void*>(&stay_loaded), GET_MODULE_HANDLE_EX_FLAG_PIN); }
 
 void call_after_fork(void (* /*callback*/)()) {}
@@ -230,6 +241,11 @@ void call_after_fork(void (* /*callback*/)()) {}
 std::string library_at(const void* address) {
   Dl_info library{};
   return dladdr(address, &library) != 0 && library.dli_fname != nullptr ? library.dli_fname : "";
+}
+
+std::string environment_variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value == nullptr ? "" : value;
 }
 
 void stay_loaded() {

@@ -30,6 +30,9 @@ void prefer_huge_pages(void* data, int64_t bytes);
 // The path of the program or library that holds an address. Empty if there is none.
 std::string library_at(const void* address);
 
+// Empty if it is not set.
+std::string environment_variable(const char* name);
+
 // From now on, closing the library that holds this code does not unload it.
 void stay_loaded();
 

@@ -14,6 +14,7 @@ enum class DType : int32_t {  // NOLINT(performance-enum-size)
   kAbsent = 0,
   kFloat32 = 1,
   kUint8 = 2,
+  kInt8 = 3,
   kInt32 = 6,
   kInt64 = 7,
   kBool = 9,

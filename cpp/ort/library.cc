@@ -115,6 +115,7 @@ OrtStatus* register_operators(OrtSessionOptions* options, const OrtApiBase& base
     }
     const OrtApi& api = *base.GetApi(kApiVersion);
     chosen_isa();  // an unknown name should fail now
+    chosen_tile_set();
     add_domain_once(api, options, is_python_binding(base));
   });
 }

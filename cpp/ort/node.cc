@@ -52,8 +52,9 @@ Tensor constant_input(const OrtApi& api, const OrtKernelInfo* info, size_t index
 
 class SessionHost final : public Host {
  public:
-  SessionHost(const OrtApi& api, OrtKernelContext* context, int64_t cores)
-      : api_(api), context_(context), cores_(cores) {
+  SessionHost(const OrtApi& api, OrtKernelContext* context, int64_t cores, const std::vector<Tensor>& constants,
+              std::vector<Prepared>& prepared)
+      : api_(api), context_(context), cores_(cores), constants_(constants), prepared_(prepared) {
     check(api, api.KernelContext_GetInputCount(context, &inputs_));
     check(api, api.KernelContext_GetOutputCount(context, &outputs_));
   }
@@ -73,6 +74,10 @@ class SessionHost final : public Host {
     return data;
   }
 
+  Prepared* kept_for(size_t input) override { return constants_[input].present() ? &prepared_[input] : nullptr; }
+
+  [[nodiscard]] bool broadcasts_both_ways() const override { return true; }
+
   // The runtime does not tell its pool's size. Slots beyond it find no task left and return at once.
   [[nodiscard]] int64_t limit() const override { return cores_; }
 
@@ -85,6 +90,8 @@ class SessionHost final : public Host {
   const OrtApi& api_;
   OrtKernelContext* context_;
   int64_t cores_;
+  const std::vector<Tensor>& constants_;
+  std::vector<Prepared>& prepared_;
   size_t inputs_ = 0;
   size_t outputs_ = 0;
 };
@@ -92,12 +99,18 @@ class SessionHost final : public Host {
 }  // namespace
 
 Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info)
-    : op_(op), api_(api), isa_(chosen_isa()), cores_(std::max<int64_t>(2, usable_cores())) {
-  const Attribute revision = read_attribute(api, info, "revision", kRevision);
+    : op_(op),
+      api_(api),
+      isa_(chosen_isa()),
+      tiles_(chosen_tile_set()),
+      cores_(std::max<int64_t>(2, usable_cores())),
+      prepared_(op.inputs.size()) {
+  const Attribute revision = read_attribute(api, info, "revision", int64_t{1});
   const auto* number = std::get_if<int64_t>(&revision);
-  if (number == nullptr || *number < 1 || *number > kRevision) {
-    throw ValueError(std::string(op.name) + ": revision: expected an integer from 1 to " + std::to_string(kRevision) +
-                     ", got " + (number == nullptr ? "another type" : std::to_string(*number)) +
+  if (number == nullptr || *number < 1 || *number > op.revision()) {
+    throw ValueError(std::string(op.name) + ": revision: expected an integer from 1 to " +
+                     std::to_string(op.revision()) + ", got " +
+                     (number == nullptr ? "another type" : std::to_string(*number)) +
                      ". If a newer ortops wrote this model, upgrade ortops to run it");
   }
   for (const Operator::Setting& setting : op.attributes) {
@@ -108,12 +121,12 @@ Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info)
 
 OrtStatus* Node::compute(OrtKernelContext* context) const noexcept {
   return guarded(api_, [&] {
-    SessionHost host(api_, context, cores_);
+    SessionHost host(api_, context, cores_, constants_, prepared_);
     std::vector<Tensor> inputs = constants_;
     for (size_t index = 0; index < inputs.size(); ++index) {
       if (!inputs[index].present()) inputs[index] = host.input(index);
     }
-    Call(op_, inputs, attributes_, isa_, host).run();
+    Call(op_, inputs, attributes_, isa_, tiles_, host).run();
   });
 }
 

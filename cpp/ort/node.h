@@ -20,10 +20,12 @@ class Node {
   const Operator& op_;
   const OrtApi& api_;
   Isa isa_;
+  TileSet tiles_;
   int64_t cores_;
   std::vector<Attribute> attributes_;
   // By input, and absent for one that varies. Most inputs are constant, and asking the runtime for one is slow.
   std::vector<Tensor> constants_;
+  mutable std::vector<Prepared> prepared_;  // by input
 };
 
 }  // namespace ortops::ort

@@ -1,12 +1,12 @@
 // `ortops._native`: runs any operator on memory that Python describes. It does not link to PyTorch.
-#include <pthread.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
 
-#include "core/buffer.h"
 #include "core/errors.h"
+#include "core/system.h"
+#include "cuda/device.h"
 #include "ops/registry.h"
 
 namespace py = pybind11;
@@ -24,12 +24,18 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void 
 // All are set and read under the GIL.
 ParallelFor parallel_for = nullptr;
 std::optional<Isa> active_isa;
+std::optional<TileSet> active_tiles;
 // OpenMP's threads do not survive a fork, and a child that waits for them hangs.
 bool forked = false;
 
 Isa isa() {
   if (!active_isa) active_isa = chosen_isa();
   return *active_isa;
+}
+
+TileSet tiles() {
+  if (!active_tiles) active_tiles = chosen_tile_set();
+  return *active_tiles;
 }
 
 class PythonHost final : public Host {
@@ -70,6 +76,30 @@ class PythonHost final : public Host {
   int64_t threads_;
 };
 
+#ifdef ORTOPS_CUDA
+// It keeps the GIL, which scratch memory needs. A launch does not wait for the device.
+class CudaHost final : public Host {
+ public:
+  CudaHost(py::object allocator, cuda::Device device) : allocator_(std::move(allocator)), device_(std::move(device)) {}
+
+  void* allocate(size_t output, DType dtype, const Dims& shape) override {
+    return PyLong_AsVoidPtr(allocator_(output, static_cast<int>(dtype), shape).ptr());
+  }
+  bool offload(const std::any& args) override {
+    cuda::launch(args, device_);
+    return true;
+  }
+  [[nodiscard]] int64_t limit() const override { return 1; }
+
+ protected:
+  void spread(int64_t /*slots*/, void (*slot)(void*, size_t), void* context) override { slot(context, 0); }
+
+ private:
+  py::object allocator_;
+  cuda::Device device_;
+};
+#endif
+
 const Operator& find_operator(std::string_view name) {
   const auto found = std::ranges::find_if(operators(), [&](const Operator& op) { return op.name == name; });
   if (found == operators().end()) throw ValueError("unknown operator " + std::string(name));
@@ -86,12 +116,14 @@ Attribute read_attribute(const py::object& given, const Attribute& fallback) {
 }
 
 using Description = std::tuple<py::int_, int32_t, Dims, Dims>;  // address, ONNX type, shape, strides
+using Descriptions = std::vector<std::optional<Description>>;
 
-void run(std::string_view name, std::vector<std::optional<Description>> described, const py::sequence& settings,
-         py::object allocator, int64_t threads) {
+void run_on(Host& host, std::string_view name, Descriptions described, const py::sequence& settings) {
   const Operator& op = find_operator(name);
   std::vector<Tensor> inputs(op.inputs.size());
+  // A caller may leave out the fields of later revisions.
   for (size_t index = 0; index < inputs.size(); ++index) {
+    if (index >= described.size() && op.inputs[index].since > 1) break;
     auto& description = described.at(index);
     if (!description) continue;
     auto& [address, dtype, shape, strides] = *description;
@@ -100,11 +132,26 @@ void run(std::string_view name, std::vector<std::optional<Description>> describe
   std::vector<Attribute> attributes;
   attributes.reserve(op.attributes.size());
   for (const Operator::Setting& setting : op.attributes) {
-    attributes.push_back(read_attribute(settings[attributes.size()], setting.fallback));
+    const bool is_left_out = setting.since > 1 && attributes.size() >= settings.size();
+    attributes.push_back(is_left_out ? setting.fallback : read_attribute(settings[attributes.size()], setting.fallback));
   }
-  PythonHost host(std::move(allocator), threads);
-  Call(op, inputs, attributes, isa(), host).run();
+  Call(op, inputs, attributes, isa(), tiles(), host).run();
 }
+
+void run(std::string_view name, Descriptions described, const py::sequence& settings, py::object allocator,
+         int64_t threads) {
+  PythonHost host(std::move(allocator), threads);
+  run_on(host, name, std::move(described), settings);
+}
+
+#ifdef ORTOPS_CUDA
+void run_on_cuda(std::string_view name, Descriptions described, const py::sequence& settings, py::object allocator,
+                 const py::object& scratch, int device, const py::int_& stream, bool deterministic) {
+  CudaHost host(std::move(allocator), {device, PyLong_AsVoidPtr(stream.ptr()), deterministic,
+                                       [&](int64_t bytes) { return PyLong_AsVoidPtr(scratch(bytes).ptr()); }});
+  run_on(host, name, std::move(described), settings);
+}
+#endif
 
 py::dict signatures() {
   py::dict all;
@@ -120,13 +167,23 @@ py::dict signatures() {
   return all;
 }
 
+py::dict later_fields(std::string_view name) {
+  py::dict since;
+  const auto note = [&](const auto& field) {
+    if (field.since > 1) since[field.name.c_str()] = field.since;
+  };
+  std::ranges::for_each(find_operator(name).inputs, note);
+  std::ranges::for_each(find_operator(name).attributes, note);
+  return since;
+}
+
 }  // namespace
 }  // namespace ortops
 
 // ortops/_native.pyi documents each function.
 PYBIND11_MODULE(_native, module) {  // NOLINT
   using namespace ortops;
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  call_after_fork([] { forked = true; });
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
       std::rethrow_exception(std::move(error));
@@ -134,9 +191,15 @@ PYBIND11_MODULE(_native, module) {  // NOLINT
       py::set_error(PyExc_TypeError, wrong_type.what());
     }
   });
-  module.attr("REVISION") = kRevision;
   module.def("run", run);
+#ifdef ORTOPS_CUDA
+  module.attr("CUDA_OPERATORS") = cuda::kOperators;
+  module.def("run_on_cuda", run_on_cuda);
+#else
+  module.attr("CUDA_OPERATORS") = py::list();
+#endif
   module.def("signatures", signatures);
+  module.def("later_fields", later_fields);
   module.def("use_parallel_for", [](const py::int_& address) {
     parallel_for = reinterpret_cast<ParallelFor>(PyLong_AsVoidPtr(address.ptr()));
   });
@@ -146,5 +209,14 @@ PYBIND11_MODULE(_native, module) {  // NOLINT
     for (const Isa supported : supported_isas()) names.append(to_string(supported));
     return names;
   });
-  module.def("choose_instruction_set", [] { active_isa = chosen_isa(); });
+  module.def("tile_set", [] { return to_string(tiles()); });
+  module.def("tile_sets", [] {
+    py::list names;
+    for (const TileSet supported : supported_tile_sets()) names.append(to_string(supported));
+    return names;
+  });
+  module.def("choose_instruction_set", [] {
+    active_isa = chosen_isa();
+    active_tiles = chosen_tile_set();
+  });
 }

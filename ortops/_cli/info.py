@@ -24,11 +24,13 @@ def run(arguments: argparse.Namespace) -> int:
         "library": ortops.get_library_path(),
         "instruction_set": native.instruction_set(),
         "instruction_sets": list(native.instruction_sets()),
+        "matmul": native.tile_set(),
+        "matmuls": list(native.tile_sets()),
     }
     if arguments.json:
         print_json(facts)
         return 0
-    del facts["instruction_sets"]  # So that the only set named in the text is the one in use.
+    del facts["instruction_sets"], facts["matmuls"]  # So that the only set named in the text is the one in use.
     print_table([(name.replace("_", " "), str(fact or "not installed")) for name, fact in facts.items()])
     return 0
 

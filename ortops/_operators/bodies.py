@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ortops._operators import SIGNATURES
 from ortops._operators.attention import ATTENTION
 from ortops._operators.builder import Builder, constant_of
-from ortops._operators.signature import DOMAIN, DOMAIN_VERSION, MIN_OPSET, REVISION, Signature
+from ortops._operators.signature import DOMAIN, DOMAIN_VERSION, MIN_OPSET, Signature
 
 _FIRST_IR_VERSION_WITH_FUNCTIONS = 8
 # `onnxruntime.quantization` takes any node called Attention for Microsoft's and turns it into a QAttention, unless it
@@ -44,7 +44,7 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 def why_library_is_needed(node: ir.Node) -> str | None:
     """Why no standard ONNX can stand in for this node, or None if some can."""
     signature = SIGNATURES.get(node.op_type)
-    if signature is None or node.attributes.get_int("revision", REVISION) > REVISION:
+    if signature is None or _revision_of(node) > signature.revision:
         return "it was written by a newer ortops; upgrade"
     if signature.is_random(attributes_of(node)):
         return "it draws dropout bits"
@@ -82,8 +82,12 @@ def attach_bodies(model: ir.Model) -> None:
         node.attributes[_QUANTIZER_GUARD] = ir.AttrInt64s(_QUANTIZER_GUARD, [0])
     for name, nodes in by_name.items():
         if not any(why_library_is_needed(node) for node in nodes):
-            body = _body(SIGNATURES[name], _settle_outputs(nodes), opset)
+            body = _body(SIGNATURES[name], _settle_outputs(nodes), _settle_fields(nodes), opset)
             model.functions[body.identifier()] = body
+
+
+def _revision_of(node: ir.Node) -> int:
+    return node.attributes.get_int("revision", 1)
 
 
 def _is_neutral(signature: Signature, name: str, value: ir.Value | None) -> bool:
@@ -111,14 +115,35 @@ def _settle_outputs(nodes: Sequence[ir.Node]) -> int:
     return count
 
 
-def _body(signature: Signature, outputs: int, opset: int) -> ir.Function:
+def _settle_fields(nodes: Sequence[ir.Node]) -> int:
+    """Give the nodes the inputs and attributes of the latest among them, as one body needs, and return its revision."""
+    signature = SIGNATURES[nodes[0].op_type]
+    revision = max(map(_revision_of, nodes))
+    inputs, attributes = signature.fields_of(revision)
+    for node in nodes:
+        if _revision_of(node) == revision:
+            continue
+        g = Builder(MIN_OPSET)
+        had = len(node.inputs)
+        node.resize_inputs(len(inputs))
+        for index in range(had, len(inputs)):
+            neutral = g.constant(signature.neutral[inputs[index]])
+            neutral.name = f"{node.outputs[0].name}.{inputs[index]}"
+            node.replace_input_with(index, neutral)
+        node.prepend(g.nodes)
+        for name in attributes:
+            node.attributes.setdefault(name, ir.convenience.convert_attribute(name, signature.attributes[name]))
+    return revision
+
+
+def _body(signature: Signature, outputs: int, revision: int, opset: int) -> ir.Function:
     assert signature.standard is not None
-    kinds = {
-        name: ir.convenience.convert_attribute(name, default).type for name, default in signature.attributes.items()
-    }
-    inputs = {name: ir.Value(name=name) for name in signature.inputs}
+    listed, written = signature.fields_of(revision)
+    kinds = {name: ir.convenience.convert_attribute(name, signature.attributes[name]).type for name in written}
+    inputs = {name: ir.Value(name=name) for name in listed}
     g = Builder(opset)
-    results = signature.standard(g, inputs, {name: ir.RefAttr(name, name, kind) for name, kind in kinds.items()})
+    references = {name: ir.RefAttr(name, name, kind) for name, kind in kinds.items()}
+    results = signature.standard(g, {**dict.fromkeys(signature.inputs), **inputs}, {**signature.attributes, **references})
     results = [g.Identity(result) for result in results[:outputs]]
     graph = ir.Graph(list(inputs.values()), results, nodes=g.nodes, opset_imports={"": opset})
     # Each branch named its values on its own, and ONNX wants names that are unique across branches.
@@ -127,6 +152,6 @@ def _body(signature: Signature, outputs: int, opset: int) -> ir.Function:
         for index, value in enumerate(node.outputs):
             value.name = f"v{number}_{index}" if index else f"v{number}"
     declared = [ir.Attr(name, kind, None) for name, kind in {**kinds, "revision": ir.AttributeType.INT}.items()]
-    if signature is ATTENTION:
+    if signature.name == ATTENTION.name:
         declared.append(ir.Attr(_QUANTIZER_GUARD, ir.AttributeType.INTS, None))
     return ir.Function(DOMAIN, signature.name, graph=graph, attributes=declared)

@@ -11,9 +11,6 @@ from numpy.typing import NDArray
 
 DOMAIN = "ortops"
 DOMAIN_VERSION = 1
-# A kernel cannot see attributes that it does not ask for, so each node states the lowest revision that
-# expresses it, and a kernel refuses one that it does not know.
-REVISION = 1
 # The standard forms pass reduction axes as inputs.
 MIN_OPSET = 18
 
@@ -49,6 +46,9 @@ class Signature:
 
     An operator with optional outputs has the attribute `wanted`, one bit per output. An unwanted output is
     empty, and is left off the end of the node.
+
+    A kernel cannot see attributes that it does not ask for, so each node states the lowest revision that expresses
+    it, and a kernel refuses one that it does not know. A node lists no field of a revision later than its own.
     """
 
     name: str
@@ -60,19 +60,37 @@ class Signature:
     standard: Callable[..., Sequence[Any]] | None = None
     # Whether a node with these attributes draws random bits, which no standard form reproduces.
     is_random: Callable[[Mapping[str, Any]], bool] = _never
+    # The revision that introduced each input or attribute, if later than 1. Such inputs come last.
+    since: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def revision(self) -> int:
+        """The highest that this release knows."""
+        return max(self.since.values(), default=1)
+
+    def fields_of(self, revision: int) -> tuple[list[str], list[str]]:
+        """The inputs and the attributes that a node of this revision has."""
+        inputs, attributes = (
+            [name for name in names if self.since.get(name, 1) <= revision] for names in (self.inputs, self.attributes)
+        )
+        return inputs, attributes
 
     def emit(self, graph: Emitter, inputs: Mapping[str, Any], **attributes: Attribute) -> Sequence[Any]:
         """Write one complete node. Inputs that are missing or None, and missing attributes, are filled in."""
         unknown = (inputs.keys() - self.inputs) | (attributes.keys() - self.attributes.keys())
         if unknown:
             raise TypeError(f"{self.name} has no input or attribute {', '.join(sorted(unknown))}")
-        values = [graph.constant(self.neutral[n]) if inputs.get(n) is None else inputs[n] for n in self.inputs]
         typed: dict[str, Any] = {
             name: type(default)(attributes.get(name, default))  # type: ignore[arg-type]
             for name, default in self.attributes.items()
         }
         outputs = max(1, typed["wanted"].bit_length()) if "wanted" in typed else len(self.outputs)
-        return graph.fused(self.name, values, {**typed, "revision": REVISION}, outputs)
+        used = [name for name, value in inputs.items() if value is not None]
+        used += [name for name, default in self.attributes.items() if typed[name] != default]
+        revision = max((self.since.get(name, 1) for name in used), default=1)
+        listed, written = self.fields_of(revision)
+        values = [graph.constant(self.neutral[n]) if inputs.get(n) is None else inputs[n] for n in listed]
+        return graph.fused(self.name, values, {**{n: typed[n] for n in written}, "revision": revision}, outputs)
 
 
 def without(attributes: Mapping[str, Attribute], *names: str) -> dict[str, Attribute]:

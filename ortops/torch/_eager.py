@@ -8,18 +8,22 @@ import torch
 from torch import Tensor
 
 _Key = torch._C.DispatchKey
-_ORDINARY_KEYS = (
+_ON_CPU = (
     torch._C.DispatchKeySet(_Key.CPU)
     .add(_Key.BackendSelect)
     .add(_Key.ADInplaceOrView)
     .add(_Key.AutogradCPU)
     .add(_Key.AutocastCPU)
-    .raw_repr()
 )
+_CPU_KEYS = _ON_CPU.raw_repr()
+_CPU_AND_CUDA_KEYS = _ON_CPU.add(_Key.CUDA).add(_Key.AutogradCUDA).add(_Key.AutocastCUDA).raw_repr()
 
 
-def is_ordinary(tensors: Sequence[Tensor]) -> bool:
-    """Whether these are plain CPU tensors, and no tracer, mode, transform or `torch.profiler.profile` is watching."""
+def is_ordinary(tensors: Sequence[Tensor], *, cuda: bool = False) -> bool:
+    """Whether these are plain tensors, and no tracer, mode, transform or `torch.profiler.profile` is watching.
+
+    They must be on the CPU, unless `cuda` allows that device too.
+    """
     if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
         return False
     # Each of the others shows as a dispatch key, of a tensor or of the thread.
@@ -28,7 +32,8 @@ def is_ordinary(tensors: Sequence[Tensor]) -> bool:
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             return False
         keys |= torch._C._dispatch_keys(tensor).raw_repr()
-    return not keys & ~_ORDINARY_KEYS and not torch._C._autograd._profiler_enabled()
+    allowed = _CPU_AND_CUDA_KEYS if cuda else _CPU_KEYS
+    return not keys & ~allowed and not torch._C._autograd._profiler_enabled()
 
 
 def records_gradients(tensors: Sequence[Tensor]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,11 +41,12 @@ _native.instruction_set()  # an unknown ORTOPS_ISA should fail at import
 
 
 def run(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any]) -> list[Tensor]:
-    """Run a kernel on CPU tensors and return its outputs."""
+    """Run a kernel on the first input's device and return its outputs."""
     outputs: dict[int, Tensor] = {}
+    device = _CPU if inputs[0] is None else inputs[0].device
 
     def allocate(index: int, code: int, shape: list[int]) -> int:
-        outputs[index] = torch.empty(shape, dtype=_DTYPES[code], device=_CPU)
+        outputs[index] = torch.empty(shape, dtype=_DTYPES[code], device=device)
         return outputs[index].data_ptr()
 
     described = [
@@ -54,8 +55,24 @@ def run(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any]) -
         else (_address(name, tensor), _CODES.get(tensor.dtype, _UNKNOWN_CODE), tensor.shape, tensor.stride())
         for tensor in inputs
     ]
-    _native.run(name, described, attributes, allocate, torch.get_num_threads())
+    if device == _CPU:
+        _native.run(name, described, attributes, allocate, torch.get_num_threads())
+    else:
+        with torch.cuda.device(device.index):
+            _native.run_on_cuda(name, described, attributes, allocate, *_cuda_context(device))
     return [outputs[index] for index in range(len(outputs))]
+
+
+def _cuda_context(device: torch.device) -> tuple[Callable[[int], int], int, int, bool]:
+    held = []
+
+    # PyTorch reuses freed memory only for later work on the same stream, so it need not outlive the call.
+    def scratch(size: int) -> int:
+        held.append(torch.empty(size, dtype=torch.uint8, device=device))
+        return held[-1].data_ptr()
+
+    stream = torch.cuda.current_stream(device.index).cuda_stream
+    return scratch, device.index, stream, torch.are_deterministic_algorithms_enabled()
 
 
 def _address(name: str, tensor: Tensor) -> int:

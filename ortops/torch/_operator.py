@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ortops import _native
 from ortops._operators.signature import DOMAIN, Signature
 from ortops.torch import _eager, _native_call
 from ortops.torch._arguments import is_tracing
@@ -24,6 +25,8 @@ OPERATORS: dict[str, Operator] = {}
 
 _LIBRARY = torch.library.Library(DOMAIN, "DEF")  # type: ignore[no-untyped-call]
 _SCHEMA_TYPES = {int: "int", float: "float", tuple: "int[]"}
+# The shape check reads these, so a CUDA kernel takes them in host memory. Callers may keep them on either side.
+_READ_BY_THE_HOST = ("spatial_shapes", "level_start_index", "level_of_point")
 
 
 class Operator:
@@ -39,6 +42,7 @@ class Operator:
         self._name, self._inputs = signature.name, signature.inputs
         self.outputs = outputs
         self._plain = plain
+        self._has_cuda = signature.name in _native.CUDA_OPERATORS
         self._record: Callable[..., Any] | None = None  # runs it under autograd, without the dispatcher
         self._defaults = {**dict.fromkeys(signature.inputs), **signature.attributes}
         name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", signature.name).lower()
@@ -50,6 +54,8 @@ class Operator:
         results = ", ".join(["Tensor"] * len(signature.outputs))
         _LIBRARY.define(f"{name}({', '.join(parameters)}) -> ({results})", tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
         _LIBRARY.impl(name, self._run, "CPU")  # type: ignore[no-untyped-call]
+        if self._has_cuda:
+            _LIBRARY.impl(name, lambda *positional: self._run(*self._placed(positional)), "CUDA")  # type: ignore[no-untyped-call]
         self.op = getattr(getattr(torch.ops, DOMAIN), name).default
         torch.library.register_fake(self.op, self._fake, lib=_LIBRARY)
         OPERATORS[signature.name] = self
@@ -57,12 +63,15 @@ class Operator:
     def __call__(self, **given: Any) -> Any:
         arguments = {**self._defaults, **given}
         first = arguments[self._inputs[0]]
-        if self._plain is None or (first.is_cpu and first.dtype != torch.float64):
+        on_cuda = self._has_cuda and first.is_cuda
+        if self._plain is None or ((on_cuda or first.is_cpu) and first.dtype != torch.float64):
             if forward_ad._current_level >= 0:
                 self._refuse_tangents(arguments)
             positional = tuple(arguments.values())
             tensors = [tensor for tensor in positional[: len(self._inputs)] if tensor is not None]
-            if _eager.is_ordinary(tensors):
+            if _eager.is_ordinary(tensors, cuda=on_cuda):
+                if on_cuda:
+                    positional = self._placed(positional)  # before they are saved, so that the backward need not wait
                 if not _eager.records_gradients(tensors):
                     return self._run(*positional)
                 if self._record is not None:
@@ -81,9 +90,21 @@ class Operator:
             return self._plain(arguments)
 
     def _expect_one_device(self, tensors: Sequence[Tensor | None]) -> None:
-        devices = {str(tensor.device) for tensor in tensors if tensor is not None}
+        devices = {tensor.device for tensor in tensors if tensor is not None}
         if len(devices) > 1:
-            raise ValueError(f"{self._name}: expected tensors on one device, got {' and '.join(sorted(devices))}")
+            names = " and ".join(sorted(map(str, devices)))
+            raise ValueError(f"{self._name}: expected tensors on one device, got {names}")
+
+    def _data_inputs(self, positional: Sequence[Any]) -> list[Tensor | None]:
+        return [value for name, value in zip(self._inputs, positional, strict=False) if name not in _READ_BY_THE_HOST]
+
+    def _placed(self, positional: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments of a call with CUDA tensors, each where the kernel reads it."""
+        self._expect_one_device(self._data_inputs(positional))
+        return tuple(
+            value.cpu() if name in _READ_BY_THE_HOST and value is not None else value
+            for name, value in zip(self._defaults, positional, strict=True)
+        )
 
     def _refuse_tangents(self, arguments: Arguments) -> None:
         """PyTorch would drop them in silence, which reads as a derivative of zero."""
@@ -110,7 +131,7 @@ class Operator:
 
     def _fake(self, *positional: Any) -> Tensor | tuple[Tensor, ...]:
         inputs, attributes = self._split(positional)
-        self._expect_one_device(inputs)
+        self._expect_one_device(self._data_inputs(inputs) if self._has_cuda else inputs)
         examples = [0 if isinstance(attribute, torch.SymInt) else attribute for attribute in attributes]
         _native_call.check(self._name, inputs, examples, read_values=False)
         arguments = self.named(positional)

@@ -10,8 +10,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
-from ortops._operators.bodies import attach_bodies
-from ortops._operators.signature import REVISION
+from ortops._operators.bodies import attach_bodies, our_nodes
 from tests.operators.examples import examples, one_for_each_operator
 from tests.support.accuracy import DTYPES
 from tests.support.nodes import node_model, open_session, run_session
@@ -48,7 +47,8 @@ def add_missing(folder):
         for label, example in (examples() if dtype == torch.float32 else one_for_each_operator(dtype)).items():
             if dtype != torch.float32 and example[0] == "DropoutMask":
                 continue
-            path = folder / f"r{REVISION}-{label}-{str(dtype).removeprefix('torch.')}.onnx"
+            (node,) = our_nodes(node_model(*example))
+            path = folder / f"r{node.attributes.get_int('revision')}-{label}-{str(dtype).removeprefix('torch.')}.onnx"
             if not path.exists():
                 path.write_bytes(ir.to_proto(golden_model(*example)).SerializeToString())
 

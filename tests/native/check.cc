@@ -94,7 +94,7 @@ void run(const Operator& op, const Arguments& arguments, Isa isa, GuardedHost& h
   std::vector<Attribute> attributes;
   for (const Operator::Setting& setting : op.attributes) attributes.push_back(setting.fallback);
   for (const auto& [name, value] : arguments.attributes) attributes[index_of(op.attributes, name)] = value;
-  Call(op, inputs, attributes, isa, host).run();
+  Call(op, inputs, attributes, isa, plain_tiles(isa), host).run();
 }
 
 Array read(const Tensor& output) {

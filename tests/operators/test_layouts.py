@@ -47,7 +47,7 @@ def _expanded(axis):
     return view
 
 
-_VIEWS = {
+VIEWS = {
     "reversed-axes": _reversed_axes,
     "swapped-middle": _swapped_middle,
     "every-other": _every_other,
@@ -71,7 +71,7 @@ _MORE = [
 ]
 
 
-def _viewed(arguments, view):
+def viewed(arguments, view):
     return {
         name: view(value.detach()).requires_grad_(value.requires_grad) if isinstance(value, torch.Tensor) else value
         for name, value in arguments.items()
@@ -81,9 +81,9 @@ def _viewed(arguments, view):
 @pytest.mark.parametrize("case", [*TYPICAL, *(BY_NAME[name] for name in _MORE)], ids=str)
 def test_strides_change_no_bit(case, dtype, isa):
     trial = case.trial(dtype)
-    for label, view in _VIEWS.items():
-        strided, grad = _viewed(trial.arguments, view), view(trial.grad)
-        dense = evaluate(trial.function, _viewed(strided, torch.Tensor.contiguous), grad.contiguous())
+    for label, view in VIEWS.items():
+        strided, grad = viewed(trial.arguments, view), view(trial.grad)
+        dense = evaluate(trial.function, viewed(strided, torch.Tensor.contiguous), grad.contiguous())
         assert_same_bits(evaluate(trial.function, strided, grad), dense, label)
 
 

@@ -9,7 +9,6 @@ import torch
 
 from ortops import _native
 from ortops._operators import SIGNATURES
-from ortops._operators.signature import REVISION
 from tests.operators import formulas
 from tests.operators.attention_cases import heads, padding
 from tests.operators.case import Draw, Trial, in_float64, learned
@@ -28,7 +27,7 @@ def test_the_kernels_and_the_package_agree_on_every_signature():
     def listed(attributes):
         return [(name, type(v), v) if isinstance(v, int | float) else (name, *v) for name, v in attributes.items()]
 
-    assert _native.REVISION == REVISION
+    assert {name: _native.later_fields(name) for name in SIGNATURES} == {n: s.since for n, s in SIGNATURES.items()}
     assert {name: (*fields, listed(defaults)) for name, (*fields, defaults) in _native.signatures().items()} == {
         name: (list(own.inputs), list(own.outputs), listed(own.attributes)) for name, own in SIGNATURES.items()
     }

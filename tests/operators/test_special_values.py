@@ -141,10 +141,7 @@ def test_a_nan_stays_in_its_packed_sequence(dtype, isa):
         assert result.isnan().flatten(1).any(1).tolist() == [False] * 5 + [True] * 70 + [False] * 3
 
 
-@pytest.mark.parametrize("poison", [math.nan, math.inf])
-@pytest.mark.parametrize("mode", ["bilinear", "discrete"])
-@pytest.mark.parametrize("queries", [2, 60], ids=["in-place", "packed"])
-def test_a_point_that_does_not_count_adds_exactly_zero(poison, mode, queries, dtype, isa, form):
+def points_that_do_not_count(poison, mode, queries, dtype):
     arguments = sampling(Draw(dtype), q=queries, c=19, levels=((8, 4), (2, 16)), mode=mode)
     # -1/8 and 9/8 put a point exactly one pixel outside an axis of 4, and further outside a longer one.
     strays = [math.nan, math.inf, -math.inf, *((-1 / 8, 9 / 8, 6e4) if mode == "bilinear" else ())]
@@ -153,8 +150,14 @@ def test_a_point_that_does_not_count_adds_exactly_zero(poison, mode, queries, dt
     locations[1::7] = torch.tensor([0.5, math.nan], dtype=dtype)
     _put(arguments["value"], ..., poison)
     _put(arguments["attention_weights"], ..., poison)
-    grad = torch.full((2, queries, 38), poison)
-    for name, result in Trial("deformable_attention", arguments, grad).run().items():
+    return Trial("deformable_attention", arguments, torch.full((2, queries, 38), poison))
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("mode", ["bilinear", "discrete"])
+@pytest.mark.parametrize("queries", [2, 60], ids=["in-place", "packed"])
+def test_a_point_that_does_not_count_adds_exactly_zero(poison, mode, queries, dtype, isa, form):
+    for name, result in points_that_do_not_count(poison, mode, queries, dtype).run().items():
         assert _is_zero(result), name
 
 

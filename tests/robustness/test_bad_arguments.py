@@ -19,7 +19,7 @@ def _ints(*shape):
     return torch.zeros(shape, dtype=torch.int64)
 
 
-_VALID = {
+VALID = {
     "attention": ("Attention", lambda: heads(Draw(), b=2, h=4, kv=2, q=5, k=7, d=8)),
     "attention THD": ("Attention", lambda: heads(Draw(), q=[2, 3], k=[3, 4], d=8, layout="THD")),
     "deformable_attention": ("DeformableAttention", lambda: sampling(Draw())),
@@ -32,7 +32,7 @@ _VALID = {
 }
 
 # For each valid call: (argument, its bad value, the error, part of what was expected, part of what came).
-_FAULTS = {
+FAULTS = {
     "attention": [
         ("query", [1.0], TypeError, "tensor", "list"),
         ("query", z(8), ValueError, "rank 2", "[8]"),
@@ -154,10 +154,10 @@ _FAULTS = {
 @pytest.mark.parametrize("wide", [False, True], ids=["float32", "float64"])
 @pytest.mark.parametrize(
     ("call", "argument", "value", "error", "expected", "got"),
-    [pytest.param(call, *row, id=f"{call}-{row[0]}-{row[4]}") for call, rows in _FAULTS.items() for row in rows],
+    [pytest.param(call, *row, id=f"{call}-{row[0]}-{row[4]}") for call, rows in FAULTS.items() for row in rows],
 )
 def test_the_error_says_what_is_wrong(call, argument, value, error, expected, got, wide):
-    operator, valid = _VALID[call]
+    operator, valid = VALID[call]
     arguments = {**valid(), argument: value}
     if wide:
         usual = {k: v for k, v in arguments.items() if type(v) is torch.Tensor and v.dtype == torch.float32}

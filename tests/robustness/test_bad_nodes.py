@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from ortops._operators import SIGNATURES
-from ortops._operators.signature import REVISION
 from tests.operators.examples import examples, one_for_each_operator
 from tests.robustness.child import in_confined_child
 from tests.support.accuracy import assert_same_bits
@@ -148,8 +147,9 @@ def test_an_input_that_is_no_tensor_of_numbers(kind):
 @pytest.mark.parametrize("label", examples())
 def test_a_newer_revision_is_refused_with_advice_to_upgrade(label):
     operator, _, model, node = _model(label)
-    node.attributes["revision"] = ir.AttrInt64("revision", REVISION + 1)
-    with pytest.raises(Exception, match=rf"{operator}: revision: expected .*, got {REVISION + 1}.*upgrade ortops"):
+    newer = SIGNATURES[operator].revision + 1
+    node.attributes["revision"] = ir.AttrInt64("revision", newer)
+    with pytest.raises(Exception, match=rf"{operator}: revision: expected .*, got {newer}.*upgrade ortops"):
         open_session(model)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -12,16 +13,18 @@ from ortops._fusion.graph import views
 from ortops._fusion.graph.dims import Shape, quotient
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import attribute, is_used, operand, optional_input
-from ortops._fusion.graph.shape_rules import broadcast
 from ortops._fusion.graph.views import Part, View
-from ortops._fusion.masks.filters import Band, ScoreChange
+from ortops._fusion.masks.bands import Band
+from ortops._fusion.masks.filters import ScoreChange
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY
 from ortops._fusion.rules.attention import attention, operands, standard_masks
 from ortops._fusion.rules.attention.attention import KEY_ROLES, QUERY_ROLES, AttentionMatch
-from ortops._operators.attention import ATTENTION, BHSD, OPEN
+from ortops._operators.attention import ATTENTION, BHSD, FAINT_ATTENTION, OPEN
 from ortops._operators.bodies import attributes_of
-from ortops._operators.signature import REVISION
+
+# A tensor, and the `Transpose` that takes it to [B, H, S, D].
+Operand: TypeAlias = tuple[ir.Value, tuple[int, ...]]
 
 # The last opset in which the standard changed its `Attention`, of those that the rule has been read against.
 _NEWEST_KNOWN = 25
@@ -37,9 +40,10 @@ def fuse_standard(editor: Editor, node: ir.Node) -> None:
         _check_standard(g.facts, node)
         query, key, value = (_split_heads(g, node, index) for index in range(3))
         new_keys = _shape(g.facts, key[0])[key[1][2]]
-        key, value = (_with_past(g, node, index, *pair) for index, pair in ((1, key), (2, value)))
+        presents = [*node.outputs[1:3], None, None]
+        key, value = (with_past(g, new, optional_input(node, 4 + i), presents[i]) for i, new in enumerate((key, value)))
         is_merged = len(_shape(g.facts, operand(node))) == 3
-        found = _found(
+        found = match_operands(
             g.facts, [query, key, value], node.outputs[0], query[1] if is_merged else BHSD, attribute(node, "scale")
         )
         # ONNX Runtime's kernel ignores a negative cap. In the function body, its sign cancels.
@@ -75,7 +79,7 @@ def _check_standard(facts: Facts, node: ir.Node) -> None:
 def improve_ours(editor: Editor, node: ir.Node) -> None:
     """Take in what an exporter left around one of our nodes. Where nothing can be, there is nothing to report."""
     facts, attributes = editor.facts, attributes_of(node)
-    is_newer = attributes.pop("revision", REVISION) > REVISION or attributes.keys() - ATTENTION.attributes.keys()
+    is_newer = attributes.pop("revision", 1) > ATTENTION.revision or attributes.keys() - FAINT_ATTENTION.attributes.keys()
     if is_newer or len(node.inputs) != len(ATTENTION.inputs):
         return
     inputs = {name: operand(node, index) for index, name in enumerate(ATTENTION.inputs)}
@@ -89,7 +93,7 @@ def improve_ours(editor: Editor, node: ir.Node) -> None:
         is_trained = any(map(is_used, node.outputs[1:]))
         scale = None if attributes["default_scale"] else attributes["scale"]
         back = tuple(attributes["output_perm"].index(axis) for axis in range(4))
-        found = _found(facts, tensors, node.outputs[0], back, scale, through_scales=not is_trained)
+        found = match_operands(facts, tensors, node.outputs[0], back, scale, through_scales=not is_trained)
         if is_trained:
             del found.result[1:]
         found.may_average = (
@@ -119,19 +123,19 @@ def _scores_view(found: AttentionMatch) -> View:
     return views.named(found.sizes, found.sizes.values())
 
 
-def _found(
+def match_operands(
     facts: Facts,
-    tensors: list[tuple[ir.Value, tuple[int, ...]]],
+    tensors: list[Operand],
     output: ir.Value,
     output_perm: tuple[int, ...],
     scale: float | None,
     through_scales: bool = True,
 ) -> AttentionMatch:
-    """Query, key, value and output each come with the `Transpose` that takes them to [B, H, S, D]."""
+    """The attention of query, key and value that gives `output`, which `output_perm` takes to [B, H, S, D]."""
     if any(len(_shape(facts, tensor)) != 4 for tensor, _ in tensors):
         raise NearMissError("its inputs are not of rank 4")
     query, key, value = ([_shape(facts, tensor)[axis] for axis in perm] for tensor, perm in tensors)
-    (batch,), heads = broadcast([(query[0],), (key[0],), (value[0],)]), query[1]
+    (batch,), heads = facts.broadcast([(query[0],), (key[0],), (value[0],)]), query[1]
     if scale is None and isinstance(query[3], int):
         scale = max(query[3], 1) ** -0.5
     stops = []
@@ -151,7 +155,7 @@ def _found(
     return AttentionMatch(sizes, stops[0], stops[1], stops[2], operands.downstream(facts, output, view), scale)
 
 
-def _split_heads(g: Edit, node: ir.Node, index: int) -> tuple[ir.Value, tuple[int, ...]]:
+def _split_heads(g: Edit, node: ir.Node, index: int) -> Operand:
     value = operand(node, index)
     shape = _shape(g.facts, value)
     if len(shape) != 3:
@@ -162,15 +166,13 @@ def _split_heads(g: Edit, node: ir.Node, index: int) -> tuple[ir.Value, tuple[in
     return g.reshape(value, (*shape[:2], heads, width)), (0, 2, 1, 3)
 
 
-def _with_past(
-    g: Edit, node: ir.Node, index: int, value: ir.Value, perm: tuple[int, ...]
-) -> tuple[ir.Value, tuple[int, ...]]:
-    """Key or value with the cache before it, which is also the node's output of the same index."""
-    past, is_output = optional_input(node, index + 3), index < len(node.outputs) and is_used(node.outputs[index])
-    if past is None and not is_output:
-        return value, perm
-    value = g.permute(value, perm)
+def with_past(g: Edit, new: Operand, past: ir.Value | None, present: ir.Value | None) -> Operand:
+    """Keys or values with the cache before them, which replace the node's output `present`."""
+    present = present if present is not None and is_used(present) else None
+    if past is None and present is None:
+        return new
+    value = g.permute(*new)
     value = value if past is None else g.Concat(past, value, axis=2)
-    if is_output:
-        g.replace(node.outputs[index], value)
+    if present is not None:
+        g.replace(present, value)
     return value, BHSD
