@@ -1,0 +1,1 @@
+"""The rules of `--precision`: products with a constant weight, and the work around them."""
