@@ -84,6 +84,9 @@ void store(double value, DType dtype, void* data, int64_t offset) {
     case DType::kInt64:
       static_cast<int64_t*>(data)[offset] = static_cast<int64_t>(value);
       break;
+    case DType::kInt8:
+      static_cast<int8_t*>(data)[offset] = static_cast<int8_t>(value);
+      break;
     default:
       static_cast<uint8_t*>(data)[offset] = static_cast<uint8_t>(value);
   }

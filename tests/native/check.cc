@@ -88,13 +88,13 @@ std::string difference(const Array& got, const Sums& expected) {
   return {};
 }
 
-void run(const Operator& op, const Arguments& arguments, Isa isa, GuardedHost& host, Draw layout) {
+void run(const Operator& op, const Arguments& arguments, TileSet tiles, GuardedHost& host, Draw layout) {
   std::vector<Tensor> inputs(op.inputs.size());
   for (const auto& [name, array] : arguments.inputs) inputs[index_of(op.inputs, name)] = host.place(array, layout);
   std::vector<Attribute> attributes;
   for (const Operator::Setting& setting : op.attributes) attributes.push_back(setting.fallback);
   for (const auto& [name, value] : arguments.attributes) attributes[index_of(op.attributes, name)] = value;
-  Call(op, inputs, attributes, isa, plain_tiles(isa), host).run();
+  Call(op, inputs, attributes, isa_of(tiles), tiles, host).run();
 }
 
 Array read(const Tensor& output) {
@@ -122,15 +122,16 @@ std::vector<Array> check(const std::string& op, Arguments arguments, const std::
                          int64_t wanted) {
   const Operator& definition = operators()[index_of(operators(), op)];
   const size_t count = definition.outputs.size();
-  if (count > 1) arguments.set("wanted", wanted);
+  if (std::ranges::count(definition.attributes, Name("wanted"), &Operator::Setting::name) > 0)
+    arguments.set("wanted", wanted);
   const Draw layout(draw.bits(), 0);
   std::vector<Array> results(count);
-  for (const Isa isa : isas_to_test()) {
-    call_in_progress = op + " on " + to_string(isa) + described(arguments) + "\n";
+  for (const TileSet tiles : tile_sets_to_test(arguments.on_every_tile_set)) {
+    call_in_progress = op + " on " + to_string(tiles) + described(arguments) + "\n";
     GuardedHost alone(count, 1, Guard::kAfter);
     GuardedHost together(count, 3, Guard::kBefore);
-    run(definition, arguments, isa, alone, layout);
-    run(definition, arguments, isa, together, layout);
+    run(definition, arguments, tiles, alone, layout);
+    run(definition, arguments, tiles, together, layout);
     if (together.used_threads) checked_on_threads.push_back(&definition);
     for (size_t i = 0; i < count; ++i) {
       results[i] = read(alone.outputs[i]);
@@ -159,6 +160,15 @@ std::vector<Isa> isas_to_test() {
   std::erase_if(isas, [&](Isa isa) { return !only.empty() && to_string(isa) != only; });
   if (isas.empty()) throw std::runtime_error("this processor lacks " + only);
   return isas;
+}
+
+std::vector<TileSet> tile_sets_to_test(bool with_features) {
+  const std::vector<Isa> isas = isas_to_test();
+  std::vector<TileSet> sets = supported_tile_sets();
+  std::erase_if(sets, [&](TileSet tiles) {
+    return std::ranges::count(isas, isa_of(tiles)) == 0 || (!with_features && tiles != plain_tiles(isa_of(tiles)));
+  });
+  return sets;
 }
 
 const std::string& current_call() { return call_in_progress; }

@@ -34,6 +34,7 @@ struct Arguments {
 
   std::vector<std::pair<std::string, Array>> inputs;
   std::vector<std::pair<std::string, Attribute>> attributes;
+  bool on_every_tile_set = false;  // and not only on the plain one of each instruction set
 };
 
 // Throws unless 1 and 3 threads give the same bits, and these agree with `expected`. That lists the outputs in order;
@@ -46,6 +47,7 @@ std::vector<Array> check(const std::string& op, Arguments arguments, const std::
 void check_the_comparison();
 
 std::vector<Isa> isas_to_test();
+std::vector<TileSet> tile_sets_to_test(bool with_features);
 
 // The call in progress, for a report of a crash.
 const std::string& current_call();

@@ -13,6 +13,11 @@ void test_large_dropout(Draw& draw);
 void test_dropout_mask(Draw& draw);
 void test_kl_div(Draw& draw);
 void test_kl_div_logits(Draw& draw);
+void test_linear(Draw& draw);
+void test_feed_forward(Draw& draw);
+void test_norm(Draw& draw);
+void test_rotary(Draw& draw);
+void test_embedding(Draw& draw);
 
 // Not an operator: affinity and quotas, on made-up systems.
 void test_usable_cores(Draw& draw);

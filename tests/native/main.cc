@@ -29,6 +29,11 @@ constexpr Family kFamilies[] = {
     {"dropout_mask", test_dropout_mask, 10, 100, 1'000'000},
     {"kl_div", test_kl_div, 40, 400, 100'000},
     {"kl_div_logits", test_kl_div_logits, 40, 400, 100'000},
+    {"linear", test_linear, 60, 600, 1'500'000},
+    {"feed_forward", test_feed_forward, 30, 300, 2'000'000},
+    {"norm", test_norm, 15, 150, 100'000},
+    {"rotary", test_rotary, 20, 200, 100'000},
+    {"embedding", test_embedding, 20, 200, 100'000},
     {"usable_cores", test_usable_cores, 1, 1, 0},
 };
 // In full mode, some cases get a larger budget.
@@ -72,6 +77,8 @@ int run(const std::vector<std::string>& arguments) {
   if (arguments.size() == 1) check_coverage();
   std::string summary = std::to_string(total - failures) + " of " + std::to_string(total) + " cases pass on";
   for (const Isa isa : isas_to_test()) summary += " " + to_string(isa);
+  summary += ", with the tiles";
+  for (const TileSet tiles : tile_sets_to_test(true)) summary += " " + to_string(tiles);
   std::puts(summary.c_str());
   return failures == 0 && total > 0 ? 0 : 1;
 }
