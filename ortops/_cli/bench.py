@@ -91,7 +91,7 @@ def _events(path: str, job: object) -> Iterator[dict[str, Any]]:
             except BaseException:
                 child.kill()
                 raise
-        if child.returncode == -signal.SIGKILL:
+        if sys.platform != "win32" and child.returncode == -signal.SIGKILL:
             raise ValueError(f"{path}: its process was killed, most likely for lack of memory; try a smaller --shape")
         if child.returncode != 0:
             log.seek(0)

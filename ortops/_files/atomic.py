@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -21,7 +22,7 @@ def check_replaceable(path: str | os.PathLike[str]) -> None:
     """Raise now, before any long work, if `atomic_write` could not make this file."""
     target = Path(path)
     with blaming(target):
-        if target.is_dir() or os.fspath(path).endswith(os.sep):
+        if target.is_dir() or os.fspath(path).endswith((os.sep, "/")):
             raise OSError(errno.EISDIR, "it is a folder")
         if target.exists() and not target.is_file():
             raise OSError(errno.EINVAL, "it is not a regular file")
@@ -61,7 +62,13 @@ class Draft:
         with uninterrupted():
             if not self._temporary.exists():
                 self._give_a_name()
-            self._temporary.replace(path)
+            self.stream.close()  # Windows renames no open file,
+            try:
+                self._temporary.replace(path)
+            except PermissionError as error:  # and replaces none.
+                if sys.platform != "win32":
+                    raise
+                raise PermissionError(error.errno, "it is protected, or another program has it open") from error
 
     def _give_a_name(self) -> None:
         try:
@@ -69,7 +76,7 @@ class Draft:
             os.link(_OPEN_FILES / str(self.stream.fileno()), self._temporary, src_dir_fd=self.stream.fileno())
         except OSError:  # no hard links here
             with self._temporary.open("xb") as copy:
-                os.fchmod(copy.fileno(), stat.S_IMODE(os.fstat(self.stream.fileno()).st_mode))
+                _copy_mode(os.fstat(self.stream.fileno()), copy)
                 self.stream.seek(0)
                 shutil.copyfileobj(self.stream, copy)
                 Draft(copy, self._temporary).flush_to_disk()
@@ -83,7 +90,7 @@ def drafting(target: Path) -> Iterator[Draft]:
         try:
             with _open_unnamed(target.parent) or temporary.open("xb") as stream:
                 if _is_own_file(target):
-                    os.fchmod(stream.fileno(), stat.S_IMODE(target.stat().st_mode))
+                    _copy_mode(target.stat(), stream)
                 yield Draft(stream, temporary)
         finally:
             temporary.unlink(missing_ok=True)
@@ -95,6 +102,11 @@ def _open_unnamed(folder: Path) -> BinaryIO | None:
         with contextlib.suppress(OSError):
             return os.fdopen(os.open(folder, unnamed | os.O_RDWR, 0o666), "r+b")
     return None
+
+
+def _copy_mode(source: os.stat_result, stream: BinaryIO) -> None:
+    if sys.platform != "win32":  # There a file takes its permissions from its folder.
+        os.fchmod(stream.fileno(), stat.S_IMODE(source.st_mode))
 
 
 def _is_own_file(path: Path) -> bool:

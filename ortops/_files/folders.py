@@ -7,6 +7,7 @@ import errno
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +38,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     with blaming(path):
         if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
             raise OSError(errno.EEXIST, "it exists, and is not an empty folder")
+        if not Path(target.anchor).exists():
+            raise OSError(errno.ENOENT, f"there is no drive {target.anchor}")
     # The first folder that is missing is made under another name, with all below it, and then renamed.
     top = next(folder for folder in (target, *target.parents) if os.path.lexists(folder.parent))
     draft = top.with_name(f".ortops-{secrets.token_hex(8)}.tmp")
@@ -46,6 +49,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
                 (draft / target.relative_to(top)).mkdir(parents=True)
             yield draft / target.relative_to(top)
             with blaming(path):
+                if sys.platform == "win32" and top.is_dir():  # It renames over no folder, not even an empty one.
+                    top.rmdir()
                 draft.rename(top)
         finally:
             with uninterrupted():
