@@ -10,7 +10,8 @@ namespace ortops::ORTOPS_ISA {
 namespace {
 
 constexpr int64_t kRows = 16;
-constexpr int64_t kSpan = 2;  // accumulators along the rows, and along the panels
+constexpr int64_t kSpan = 2;                           // accumulators along the rows, and along the panels
+constexpr int64_t kErrandColumns = 4 * kPanelColumns;  // fetched at each step
 // Registers 0 to 3 accumulate.
 constexpr int kFirstOfRows = 4;
 constexpr int kFirstOfWeights = 6;
@@ -112,6 +113,7 @@ void multiply_in_tiles(const Block& block) {
       const int64_t to_right = panel + 1 < block.panels ? weights.panel_stride : 0;
       asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
       for (int64_t step = 0; step < steps; ++step) {
+        prefetch(block.errands->take(kErrandColumns, block.factors), kErrandColumns * sizeof(float));
         const std::byte* factors = block.factors + row * kSegmentBytes + step * kLineBytes;
         const std::byte* lines = weights.data + panel * weights.panel_stride + step * kLinesPerBlock * kLineBytes;
         load_tile<kFirstOfRows>(factors, kSegmentBytes);

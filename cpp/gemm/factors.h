@@ -23,8 +23,9 @@ class Factors {
   void encode(int64_t row, const float* values, int64_t depth);
 
   // Multiplies the first `rows` by the patch, into `sums`, whose rows are kGroupColumns apart. Meanwhile it fetches
-  // the start of `next`, if that has weights.
-  void multiply(int64_t rows, const Patch& patch, float* sums, bool accumulate, const Patch& next) const;
+  // the start of `next`, if that has weights, and runs errands.
+  void multiply(int64_t rows, const Patch& patch, float* sums, bool accumulate, const Patch& next,
+                Errands& errands) const;
 
  private:
   const Tile& tile_;

@@ -126,7 +126,8 @@ void Factors::encode(int64_t row, const float* values, int64_t depth) {
   }
 }
 
-void Factors::multiply(int64_t rows, const Patch& patch, float* sums, bool accumulate, const Patch& next) const {
+void Factors::multiply(int64_t rows, const Patch& patch, float* sums, bool accumulate, const Patch& next,
+                       Errands& errands) const {
   const int64_t step = tile_.segment_depth;
   // Many rows stay with a segment of factors for all strips. Few are bound by memory, which likes long streams.
   const bool follows_depth = rows <= 4 * tile_.row_step;
@@ -139,7 +140,7 @@ void Factors::multiply(int64_t rows, const Patch& patch, float* sums, bool accum
     if (!follows_depth || ends_strip) column = ends_segment ? 0 : column + kStripColumns;
     return !(ends_strip && ends_segment);
   };
-  Block block{.rows = rows, .ahead = chunk_of(patch, step, 0, 0)};
+  Block block{.rows = rows, .ahead = chunk_of(patch, step, 0, 0), .errands = &errands};
   for (bool goes_on = true; goes_on;) {
     block.factors = &encoded_[segment * capacity_ * row_bytes(tile_.encoding)];
     block.row_scales = &scales_[segment * capacity_];

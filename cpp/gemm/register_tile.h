@@ -8,6 +8,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "gemm/tile.h"
 
@@ -78,9 +80,15 @@ HWY_NOINLINE void multiply_tile(const Block& block, int64_t first_row, int64_t p
   const std::byte* factors = block.factors + first_row * kRowBytes;
   const std::byte* line = weights.data;
   const std::byte* const end = line + weights.lines * kStride;
+  // Each step fetches a line of each errand.
+  constexpr int kErrands = kLinesPerStep == 1 ? 0 : ceil_div(kVectors, 2);
+  std::array<uintptr_t, kErrands> errands;
+  for (uintptr_t& at : errands)
+    at = reinterpret_cast<uintptr_t>(block.errands->take(weights.lines / kLinesPerStep * kPanelColumns, factors));
   do {
     ahead.step<kPanels>();
-    HWY_UNROLL(4)
+    for (uintptr_t& at : errands) prefetch_line(std::exchange(at, at + kCacheLine));
+    HWY_UNROLL(1)  // unrolled, compilers move the sums from register to register
     for (int step = 0; step < kLinesPerStep; ++step) {
       HWY_UNROLL(2)
       for (int part = 0; part < Dot::kParts; ++part) {

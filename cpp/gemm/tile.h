@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/tile_set.h"
+#include "gemm/errands.h"
 #include "gemm/weights.h"
 #include "simd/vector.h"
 
@@ -36,6 +37,7 @@ struct Block {
   float* sums;             // rows are kGroupColumns apart
   bool accumulate;
   Chunk ahead;  // what the next block will read, to be fetched meanwhile
+  Errands* errands;
 };
 
 // A sum's bits depend on the tile, but never on the rows or panels that share its block.

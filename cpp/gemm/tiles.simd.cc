@@ -42,11 +42,14 @@ struct WidenedInt8 {
   }
   static constexpr int64_t word(int64_t line, int part) { return part * kSegmentLines + line; }
   static HWY_INLINE Words add(Words sum, Words row, Words weights) {
-    sum += hn::WidenMulPairwiseAdd(kI, hn::BitCast(kShorts, row), hn::BitCast(kShorts, weights));
-#if HWY_ARCH_X86
-    asm("" : "+v"(sum.raw));  // or the compiler regroups the additions, and runs out of registers
-#endif
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+    // As one unit, or the compiler regroups the additions and runs out of registers.
+    Words products;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum.raw), "=&v"(products.raw) : "v"(row.raw), "v"(weights.raw));
     return sum;
+#else
+    return sum + hn::WidenMulPairwiseAdd(kI, hn::BitCast(kShorts, row), hn::BitCast(kShorts, weights));
+#endif
   }
 };
 

@@ -29,9 +29,9 @@ void unrotate(const double* rotated, int64_t count, double* row) {
 }
 
 // Now and then all of one sign and as large as can be, where a 16-bit sum would saturate.
-std::vector<double> draw_bytes(Draw& draw, int64_t count) {
+std::vector<double> draw_bytes(Draw& draw, int64_t count, bool may_be_flat = true) {
   std::vector<double> bytes(count, draw.one_in(2) ? 127 : -127);
-  if (draw.one_in(8)) return bytes;
+  if (may_be_flat && draw.one_in(8)) return bytes;
   for (double& byte : bytes) byte = static_cast<double>(draw.between(-127, 127));
   return bytes;
 }
@@ -74,8 +74,10 @@ Array draw_weight(Draw& draw, Arguments& arguments, const std::string& name, con
   const Array scale = draw.uniform(DType::kFloat32, {width}, size / 2, size);
   Array stored(precision, {ceil_div(width, panel), padded / group, panel, group});
   Array weight(DType::kFloat32, {width, depth});
+  const bool may_be_flat = name != "down_weight";  // whose input is rounded, and a flat column would line the errors up
   for (int64_t n = 0; n < width; ++n) {
-    const auto column = precision == DType::kInt8 ? draw_bytes(draw, padded) : draw.uniform(precision, {depth}).values;
+    const auto column =
+        precision == DType::kInt8 ? draw_bytes(draw, padded, may_be_flat) : draw.uniform(precision, {depth}).values;
     for (int64_t k = 0; k < std::ssize(column); ++k)
       stored.values[stored.index({n / panel, k / group, n % panel, k % group})] = column[k];
     double* values = &weight.values[n * depth];

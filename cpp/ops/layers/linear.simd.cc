@@ -74,6 +74,15 @@ Patch group_of(const Layer& layer, int64_t column, int64_t end) {
   return {&layer.weights, column, std::min(kGroupColumns, end - column), 0, layer.weights.depth};
 }
 
+// What `finish` will touch. A residual that repeats is in the cache already.
+Errands errands_for(const Projection& projection, Range rows, int64_t column, int64_t columns) {
+  Errands errands;
+  errands.add(projection.output + rows.first * projection.width() + column, rows.count, columns, projection.width());
+  if (projection.residual.period >= rows.first + rows.count)
+    errands.add(projection.residual.at(rows.first, column), rows.count, columns, projection.width());
+  return errands;
+}
+
 // One thread's block of input rows, and its sums for one group of columns.
 class RowBlock {
  public:
@@ -99,11 +108,11 @@ class RowBlock {
     }
   }
 
-  void multiply(const Projection& projection, const Patch& group, const Patch& next) {
+  void multiply(const Projection& projection, const Patch& group, const Patch& next, Errands& errands) {
     Patch linear_half = group;
     linear_half.weights = &projection.linear_half.weights;
-    factors_.multiply(rows_.count, group, sums_.get(), false, projection.is_gated() ? linear_half : next);
-    if (projection.is_gated()) factors_.multiply(rows_.count, linear_half, linear_sums_, false, next);
+    factors_.multiply(rows_.count, group, sums_.get(), false, projection.is_gated() ? linear_half : next, errands);
+    if (projection.is_gated()) factors_.multiply(rows_.count, linear_half, linear_sums_, false, next, errands);
   }
 
   // Finishes a row of the last product, in place if `to` is null. Returns where it is.
@@ -163,7 +172,8 @@ void project(const LinearArgs& args, RowBlock& block, Range rows, Range strips, 
     strip += ceil_div(group.patch.columns, kStripColumns);
     next = group_at(strip);
     const Projection& projection = *group.projection;
-    block.multiply(projection, group.patch, next.patch);
+    Errands errands = errands_for(projection, rows, group.patch.first_column, group.patch.columns);
+    block.multiply(projection, group.patch, next.patch, errands);
     for (int64_t r = 0; r < rows.count; ++r) {
       float* row = projection.output + (rows.first + r) * projection.width();
       block.finish_row(projection, group.patch, r, row + group.patch.first_column);
@@ -193,10 +203,12 @@ class WholeBlock {
         if (column >= width) return group_of(up_.layer, first + kGroupColumns, up_.width());
         return Patch{&down_.layer.weights, column, std::min(kGroupColumns, width - column), first, group.columns};
       };
-      input_.multiply(up_, group, down_at(0));
+      Errands errands = first + kGroupColumns < up_.width() ? Errands() : errands_for(down_, rows, 0, width);
+      input_.multiply(up_, group, down_at(0), errands);
       for (int64_t r = 0; r < rows.count; ++r) middle_.encode(r, input_.finish_row(up_, group, r), group.columns);
       for (int64_t column = 0; column < width; column += kGroupColumns)
-        middle_.multiply(rows.count, down_at(column), sums_at(0, column), first > 0, down_at(column + kGroupColumns));
+        middle_.multiply(rows.count, down_at(column), sums_at(0, column), first > 0, down_at(column + kGroupColumns),
+                         errands);
     }
     for (int64_t r = 0; r < rows.count; ++r) {
       const int64_t row = rows.first + r;
