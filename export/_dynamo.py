@@ -38,6 +38,8 @@ def translation(symbolic: Symbolic) -> Callable[..., Any]:
         natives: dict[ir.Value, ir.Value] = {}
 
         def stand_in(item: Any) -> Any:
+            if isinstance(item, list | tuple):
+                return [stand_in(part) for part in item]
             if not isinstance(item, ir.Value):
                 return item
             value = ir.Value(type=item.type, shape=item.shape)
@@ -65,7 +67,7 @@ def _write(node: ir.Node, inputs: Sequence[Any]) -> Sequence[Any]:
 def _schema(node: ir.Node) -> OpSchema:
     """Tells the exporter which arguments are inputs, and how many outputs to make. It is never registered with ONNX."""
     signature = SIGNATURES[node.op_type]
-    inputs, outputs = signature.inputs, signature.outputs[: len(node.outputs)]
+    inputs, outputs = signature.inputs[: len(node.inputs)], signature.outputs[: len(node.outputs)]
     return OpSchema(
         node.op_type,
         DOMAIN,

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ortops._operators.signature import ALL_VISIBLE, NO_BIAS, SEED_PLACEHOLDER, Signature, has_dropout, without
 
@@ -22,7 +24,10 @@ BHSD = (0, 1, 2, 3)
 BSHD = (0, 2, 1, 3)
 
 
-def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> list[Value]:
+def standard_attention(
+    g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, Any], key_tokens: Value | None = None
+) -> list[Value]:
+    """`key_tokens` [B, Skv] marks the values that count in a hidden row's mean, if the others are zeros of padding."""
     query, key, value = (g.permute(g.float32(inputs[n]), attributes[f"{n}_perm"]) for n in ("query", "key", "value"))
     if not _same_heads(inputs, attributes):
         heads = g.size(query, 1)
@@ -38,7 +43,12 @@ def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, An
     product = g.Mul(g.MatMul(query, g.Transpose(key, perm=(0, 1, 3, 2))), scale)
     cap = attributes["softcap"]
     scores = g.choose(cap, lambda: g.Mul(g.Tanh(g.Div(product, cap)), cap), lambda: product)
-    penalty = _penalty(g, inputs, attributes, g.size(query, 2), g.size(key, 2))
+    penalty, visible, allowed = _penalty(g, inputs, attributes, g.size(query, 2), g.size(key, 2))
+    if visible is not None:
+        unseen: Value | float = -math.inf
+        if inputs.get("faint_bias") is not None:
+            unseen, scores = _faint_keys(g, inputs["faint_bias"], attributes, scores, visible, allowed)
+        penalty = g.Where(visible, 0.0 if penalty is None else penalty, unseen)
 
     statistics: list[Value] = []
     if inputs["sinks"] is None and attributes["wanted"] == 1:
@@ -47,10 +57,17 @@ def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, An
         scores = scores if penalty is None else g.Add(scores, penalty)
         output, hidden, statistics = _output_with_statistics(g, scores, inputs["sinks"], value)
     if hidden is not None:
-        fill = g.choose(attributes["mean_of_hidden_rows"], lambda: g.ReduceMean(value, [2]), lambda: _zero(g))
+        fill = g.choose(attributes["mean_of_hidden_rows"], lambda: _mean(g, value, key_tokens), lambda: _zero(g))
         output = g.Where(hidden, fill, output)
     output = g.permute(output, attributes["output_perm"])
     return [g.round_like(output, inputs["query"]), *statistics, output]
+
+
+def _mean(g: Builder, value: Value, key_tokens: Value | None) -> Value:
+    if key_tokens is None:
+        return g.ReduceMean(value, [2])
+    counts = g.Unsqueeze(g.ReduceSum(g.float32(key_tokens), [1]), [2, 3])
+    return g.Div(g.ReduceSum(value, [2]), g.Max(counts, 1.0))
 
 
 def _zero(g: Builder) -> Value:
@@ -78,10 +95,10 @@ def _default_scale(g: Builder, query: Value, width: int | None) -> Value:
 
 def _penalty(
     g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, Any], queries: Value, keys: Value
-) -> Value | None:
-    """Everything that is added to the scores, with -inf at hidden places; None if there is nothing."""
+) -> tuple[Value | None, Value | None, Value | None]:
+    """What is added to the visible scores, where those are, and where the band is. Each is None if it does nothing."""
     penalty = None if inputs["bias"] is None else g.float32(inputs["bias"])
-    visible = inputs["mask"]
+    visible, allowed = inputs["mask"], None
     is_banded = attributes["causal"] != 0 or attributes["window_left"] != OPEN or attributes["window_right"] != OPEN
     if is_banded or inputs["cu_seqlens_q"] is not None or inputs["alibi_slopes"] is not None:
         column = g.Range(0, keys, 1)
@@ -96,9 +113,16 @@ def _penalty(
             slopes = g.Unsqueeze(g.Neg(g.float32(inputs["alibi_slopes"])), [-2, -1])
             alibi = g.Mul(slopes, g.Abs(g.float32(distance)))
             penalty = alibi if penalty is None else g.Add(penalty, alibi)
-    if visible is None:
-        return penalty
-    return g.Where(visible, 0.0 if penalty is None else penalty, -math.inf)
+    return penalty, visible, allowed
+
+
+def _faint_keys(
+    g: Builder, bias: Value, attributes: Mapping[str, Any], scores: Value, visible: Value, allowed: Value | None
+) -> tuple[Value, Value]:
+    """What is added to the scores that are not visible, and all scores before that."""
+    band, fills = (g.Cast(attributes[name], to=ir.DataType.BOOL) for name in ("faint_band", "faint_fills"))
+    bias = g.float32(bias) if allowed is None else g.Where(g.Or(allowed, band), g.float32(bias), -math.inf)
+    return bias, g.Where(g.Or(visible, g.Not(fills)), scores, 0.0)
 
 
 def _positions(
@@ -176,8 +200,17 @@ ATTENTION = Signature(
         "cu_seqlens_k": np.array([0], np.int64),
         "seed": SEED_PLACEHOLDER,
     },
-    standard=_standard,
+    standard=standard_attention,
     is_random=has_dropout,
+)
+
+# The whole node. PyTorch and the backward pass have no use for its second revision, which only `fuse` writes.
+FAINT_ATTENTION = replace(
+    ATTENTION,
+    inputs=(*ATTENTION.inputs, "faint_bias"),
+    attributes={**ATTENTION.attributes, "faint_band": 0, "faint_fills": 0},
+    neutral={**ATTENTION.neutral, "faint_bias": np.array(-np.inf, np.float32)},
+    since={"faint_bias": 2, "faint_band": 2, "faint_fills": 2},
 )
 
 ATTENTION_GRAD = Signature(

@@ -8,7 +8,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import ortops.torch
-from ortops._operators import SIGNATURES
 from ortops.torch._operator import OPERATORS
 from tests.operators.attention_cases import heads
 from tests.operators.case import Draw, Trial, evaluate, in_float64, learned
@@ -26,7 +25,7 @@ def compiler():
 
 
 def _opcheck(name, tensors, attributes):
-    signature = SIGNATURES[name]
+    signature = OPERATORS[name].signature
     inputs = [tensors.get(field) for field in signature.inputs]
     if name.endswith("Grad"):
         inputs = [None if tensor is None else tensor.detach() for tensor in inputs]

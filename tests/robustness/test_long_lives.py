@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import ortops.torch
-from ortops._operators import SIGNATURES
 from ortops.torch._operator import OPERATORS
 from tests.operators.case import Draw, Trial
 from tests.operators.cases import BY_NAME
@@ -146,7 +145,7 @@ def test_a_hundred_thousand_runs_of_sessions_leave_nothing_behind():
 
 def test_a_hundred_thousand_calls_from_pytorch_leave_nothing_behind():
     def job(name, feeds, attributes):
-        arguments = [*map(feeds.get, SIGNATURES[name].inputs), *attributes.values()]
+        arguments = [*map(feeds.get, OPERATORS[name].signature.inputs), *attributes.values()]
 
         def outputs():
             results = OPERATORS[name]._run(*arguments)

@@ -1,4 +1,4 @@
-// Checked arguments of Attention and AttentionGrad. Every rank-4 tensor here is a [B, H, S, D] view.
+// Checked arguments of Attention, UnpaddedAttention and AttentionGrad. Every rank-4 tensor is a [B, H, S, D] view.
 #pragma once
 
 #include <vector>
@@ -6,6 +6,8 @@
 #include "core/dropout.h"
 #include "core/isa.h"
 #include "core/tensor.h"
+#include "core/tile_set.h"
+#include "ops/unpadding/tokens.h"
 
 namespace ortops {
 
@@ -17,6 +19,14 @@ struct Sequence {
   int64_t first_key;
   int64_t keys;
   uint64_t first_probability;  // where its [H, queries, keys] begin among the dropout bits
+};
+
+// Where a sequence stands in the padded batch, by which masks, biases and positions are counted.
+struct Placement {
+  int64_t entry;
+  Places queries;
+  Places keys;
+  int64_t shift;  // from a query's place to its position among the keys
 };
 
 // A mask or a bias, broadcast to [B, H, Sq, Skv] by strides of 0.
@@ -40,9 +50,11 @@ struct AttentionInputs {
   Tensor value;
   Overlay mask;
   Overlay bias;
-  Tensor slopes;                 // [B, H]
-  Tensor sinks;                  // [H]
-  std::vector<Sequence> packed;  // empty for a dense batch
+  Tensor slopes;                         // [B, H]
+  Tensor sinks;                          // [H]
+  std::vector<Sequence> packed;          // empty for a dense batch
+  const Tokens* query_tokens = nullptr;  // these two only in UnpaddedAttention, whose sequences are their entries
+  const Tokens* key_tokens = nullptr;
   float scale = 1;
   float softcap = 0;
   // A query at `pos` sees the keys from pos - left to pos + right. A causal rule is folded into `right`.
@@ -61,16 +73,37 @@ struct AttentionInputs {
     const uint64_t before = static_cast<uint64_t>(index * heads()) * query.shape[2] * key.shape[2];
     return {index, 0, query.shape[2], 0, key.shape[2], before};
   }
+  [[nodiscard]] Placement placement(int64_t index) const {
+    if (key_tokens != nullptr) {
+      const int64_t shift = bottom_right ? key_tokens->length() - query_tokens->length() : 0;
+      return {index, query_tokens->places(index), key_tokens->places(index), shift};
+    }
+    const Sequence own = sequence(index);
+    return {own.batch, {own.queries}, {own.keys}, bottom_right ? own.keys - own.queries : 0};
+  }
 };
+
+// The precision of the model, as ONNX numbers it. It allows the two products bfloat16 factors, or any of 16 bits.
+enum class Precision : uint8_t { kFloat32 = 1, kInt8 = 3, kBfloat16 = 16 };
 
 // Any output may be absent. The statistics are [B, H, Sq, 1] views.
 struct AttentionArgs {
   AttentionInputs in;
   bool mean_of_hidden_rows = false;
+  Precision precision = Precision::kFloat32;
+  TileSet tiles = {};  // the hardware for that
   Tensor output;
   Tensor row_max;
   Tensor row_sum;
   Tensor unrounded;
+};
+
+// The keys that the mask hides, and with `faint_band` those outside the band, get `faint_bias` instead of the bias.
+struct FaintAttentionArgs {
+  AttentionArgs attention;
+  Overlay faint_bias;
+  bool faint_band = false;
+  bool faint_fills = false;  // it takes the place of their scores too
 };
 
 struct AttentionGradArgs {
@@ -87,6 +120,7 @@ struct AttentionGradArgs {
 };
 
 ORTOPS_DECLARE_KERNEL(attention, AttentionArgs);
+ORTOPS_DECLARE_KERNEL(faint_attention, FaintAttentionArgs);
 ORTOPS_DECLARE_KERNEL(attention_grad, AttentionGradArgs);
 
 }  // namespace ortops

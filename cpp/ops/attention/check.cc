@@ -1,4 +1,4 @@
-// The shape rules of Attention and AttentionGrad.
+// The shape rules of Attention, UnpaddedAttention and AttentionGrad.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -66,10 +66,13 @@ void read_query_key_value(const Call& call, AttentionInputs& in) {
   }
 }
 
-Overlay read_overlay(const Call& call, Name name, const AttentionInputs& in) {
+Dims score_shape(const AttentionInputs& in) {
+  return {in.query.shape[0], in.heads(), in.query.shape[2], in.key.shape[2]};
+}
+
+Overlay read_overlay(const Call& call, Name name, Dims shape, const AttentionInputs& in) {
   const Tensor& given = call.input(name);
   if (!given.present() || (given.rank() <= 4 && given.is_neutral())) return {};
-  Dims shape = {in.query.shape[0], in.heads(), in.query.shape[2], in.key.shape[2]};
   // PyTorch's batch may have several axes, which a partly broadcast mask cannot merge without a copy.
   if (given.rank() > 4 && element_count({given.shape.begin(), given.shape.end() - 3}) == shape[0]) {
     shape = joined(Dims(given.shape.begin(), given.shape.end() - 3), {shape.begin() + 1, shape.end()});
@@ -126,19 +129,16 @@ std::vector<Sequence> read_packing(const Call& call, const AttentionInputs& in) 
   return packed;
 }
 
-AttentionInputs read_inputs(const Call& call) {
-  AttentionInputs in;
-  read_query_key_value(call, in);
-  in.packed = read_packing(call, in);
-
+// All that leads from the products to the softmax. `scores` is [B, H, Sq, Skv].
+void read_rules(const Call& call, const Dims& scores, AttentionInputs& in) {
   call.expect_type("mask", {DType::kBool, DType::kAbsent});
   call.expect_type("bias", {DType::kFloat32, in.query.dtype, DType::kAbsent});
-  in.mask = read_overlay(call, "mask", in);
-  in.bias = read_overlay(call, "bias", in);
+  in.mask = read_overlay(call, "mask", scores, in);
+  in.bias = read_overlay(call, "bias", scores, in);
   for (const Name name : {Name("alibi_slopes"), Name("sinks")}) {
     call.expect_type(name, {DType::kFloat32, DType::kFloat16, DType::kBfloat16, DType::kAbsent});
   }
-  in.slopes = call.broadcast("alibi_slopes", {in.query.shape[0], in.heads()}, "[B, H]");
+  in.slopes = call.broadcast("alibi_slopes", {scores[0], in.heads()}, "[B, H]");
   if (call.input("alibi_slopes").is_neutral()) in.slopes = {};
   in.sinks = call.broadcast("sinks", {in.heads()}, "[H]");
   if (call.input("sinks").is_one_float32(-std::numeric_limits<float>::infinity())) in.sinks = {};
@@ -150,8 +150,39 @@ AttentionInputs read_inputs(const Call& call) {
   in.left = std::clamp(call.integer("window_left"), -kOpen, kOpen);
   in.right = std::clamp(call.integer("window_right"), -kOpen, call.flag("causal") ? 0 : kOpen);
   in.bottom_right = call.flag("bottom_right");
+}
+
+// Queries with one batch entry, head or row serve all those of a larger mask. A band would count the rows differently.
+void widen_to_overlays(const Call& call, AttentionInputs& in) {
+  const Dims own = {in.query.shape[0], in.heads(), in.query.shape[2], 0};
+  Dims wide = own;
+  for (const Name name : {Name("mask"), Name("bias"), Name("faint_bias")}) wide = call.widened_by(name, wide);
+  if (wide == own) return;
+  if (std::ranges::max(wide) > kLongestAxis) call.reject("mask", "axes shorter than 2^31", to_string(wide));
+  if (call.flag("causal") || call.integer("window_left") < kOpen || call.integer("window_right") < kOpen) {
+    wide[2] = own[2];
+  }
+  in.query = in.query.broadcast_to({wide[0], wide[1], wide[2], in.width()});
+  for (Tensor* tensor : {&in.key, &in.value})
+    *tensor = tensor->broadcast_to({wide[0], tensor->shape[1], tensor->shape[2], tensor->shape[3]});
+}
+
+AttentionInputs read_inputs(const Call& call, bool is_forward = false) {
+  AttentionInputs in;
+  read_query_key_value(call, in);
+  if (is_forward) widen_to_overlays(call, in);
+  in.packed = read_packing(call, in);
+  read_rules(call, score_shape(in), in);
   in.dropout = read_dropout(call);
   return in;
+}
+
+Precision read_precision(const Call& call) {
+  const int64_t number = call.integer("precision");
+  for (const Precision precision : {Precision::kFloat32, Precision::kBfloat16, Precision::kInt8}) {
+    if (number == static_cast<int64_t>(precision)) return precision;
+  }
+  call.reject("precision", "1 (float32), 16 (bfloat16) or 3 (int8)", to_string(number));
 }
 
 Dims output_shape(const AttentionInputs& in) {
@@ -171,8 +202,18 @@ Tensor head_output(Call& call, Name name, const Dims& shape, const Dims& perm) {
   return output.present() ? output.permuted(perm) : output;
 }
 
+Overlay read_faint_bias(const Call& call, const AttentionArgs& args) {
+  call.expect_type("faint_bias", {DType::kFloat32, args.in.query.dtype, DType::kAbsent});
+  if (call.input("faint_bias").is_one_float32(-std::numeric_limits<float>::infinity())) return {};
+  const Overlay overlay = read_overlay(call, "faint_bias", score_shape(args.in), args.in);
+  const bool is_plain = !args.in.dropout.active() && !args.in.sinks.present() && !args.in.slopes.present();
+  if (overlay.present() && (!is_plain || args.mean_of_hidden_rows || call.integer("wanted") != 1))
+    call.reject("faint_bias", "none with dropout, sinks, ALiBi, mean_of_hidden_rows or several outputs", "one");
+  return overlay;
+}
+
 void run_forward(Call& call) {
-  AttentionArgs args{.in = read_inputs(call), .mean_of_hidden_rows = call.flag("mean_of_hidden_rows")};
+  AttentionArgs args{.in = read_inputs(call, true), .mean_of_hidden_rows = call.flag("mean_of_hidden_rows")};
   if (args.mean_of_hidden_rows && !args.in.packed.empty())
     call.reject("mean_of_hidden_rows", "0 with packed sequences", "1");
   const Dims perm = inverse(read_perm(call, "output_perm"));
@@ -180,6 +221,38 @@ void run_forward(Call& call) {
   args.row_max = as_column(call.output("row_max", row_shape(args.in)));
   args.row_sum = as_column(call.output("row_sum", row_shape(args.in)));
   args.unrounded = head_output(call, "unrounded", output_shape(args.in), perm);
+  const bool faint_band = call.flag("faint_band");
+  const bool faint_fills = call.flag("faint_fills");
+  if (const Overlay faint_bias = read_faint_bias(call, args); faint_bias.present()) {
+    call.launch(faint_attention_kernels, FaintAttentionArgs{args, faint_bias, faint_band, faint_fills});
+  } else {
+    call.launch(attention_kernels, args);
+  }
+}
+
+void run_unpadded(Call& call) {
+  const Tokens queries(call, "query_tokens");
+  const Tokens keys(call, "key_tokens");
+  AttentionArgs args{.in = {.query_tokens = &queries, .key_tokens = &keys},
+                     .mean_of_hidden_rows = call.flag("mean_of_hidden_rows"),
+                     .precision = read_precision(call),
+                     .tiles = call.tiles()};
+  AttentionInputs& in = args.in;
+  read_query_key_value(call, in);
+  if (in.query.shape[0] != 1)
+    call.reject("query", "packed tokens, with a batch size of 1", to_string(in.query.shape[0]));
+  if (keys.batch() != queries.batch())
+    call.reject("key_tokens", "the batch size of query_tokens, " + to_string(queries.batch()), to_string(keys.batch()));
+  queries.expect_count(call, "query", in.query.shape[2]);
+  keys.expect_count(call, "key", in.key.shape[2]);
+  read_rules(call, {queries.batch(), in.heads(), queries.length(), keys.length()}, in);
+  args.output = head_output(call, "output", output_shape(in), inverse(read_perm(call, "output_perm")));
+  if (queries.count() == 0) return;
+  in.packed.reserve(queries.batch());
+  for (int64_t entry = 0; entry < queries.batch(); ++entry) {
+    in.packed.push_back({0, queries.start(entry), queries.start(entry + 1) - queries.start(entry), keys.start(entry),
+                         keys.start(entry + 1) - keys.start(entry)});
+  }
   call.launch(attention_kernels, args);
 }
 
@@ -225,7 +298,7 @@ void run_backward(Call& call) {
 
 std::vector<Operator> attention_operators() {
   const Dims identity = {0, 1, 2, 3};
-  const Operator forward{
+  Operator forward{
       "Attention",
       {{"query"},
        {"key"},
@@ -263,7 +336,22 @@ std::vector<Operator> attention_operators() {
   std::erase_if(backward.attributes, [](const auto& setting) { return setting.name == "mean_of_hidden_rows"; });
   backward.attributes.back().fallback = 0b111;
   backward.run = run_backward;
-  return {forward, backward};
+
+  Operator unpadded = forward;
+  unpadded.name = "UnpaddedAttention";
+  unpadded.inputs = {{"query"}, {"key"},  {"value"},        {"query_tokens"}, {"key_tokens"},
+                     {"mask"},  {"bias"}, {"alibi_slopes"}, {"sinks"}};
+  unpadded.outputs = {{"output"}};
+  std::erase_if(unpadded.attributes, [](const auto& setting) {
+    return setting.name == "dropout_p" || setting.name == "offset" || setting.name == "wanted";
+  });
+  unpadded.attributes.push_back({"precision", 1});
+  unpadded.run = run_unpadded;
+
+  forward.inputs.push_back({.name = "faint_bias", .since = 2});
+  for (const Name name : {Name("faint_band"), Name("faint_fills")})
+    forward.attributes.push_back({.name = name, .fallback = 0, .since = 2});
+  return {forward, backward, unpadded};
 }
 
 }  // namespace ortops

@@ -7,9 +7,9 @@
 namespace ortops {
 namespace {
 
-SoftmaxDropoutArgs read_inputs(const Call& call) {
+SoftmaxDropoutArgs read_inputs(const Call& call, const Dims& shape) {
   SoftmaxDropoutArgs args{.scores = call.floats("scores"), .scale = call.real("scale"), .dropout = read_dropout(call)};
-  const Dims& shape = args.scores.shape;
+  if (shape != args.scores.shape) args.scores = args.scores.broadcast_to(shape);
   call.expect_type("mask", {DType::kBool, DType::kAbsent});
   call.expect_type("bias", {DType::kFloat32, args.scores.dtype, DType::kAbsent});
   for (const auto& [name, tensor] : {std::pair{Name("mask"), &args.mask}, {Name("bias"), &args.bias}}) {
@@ -27,13 +27,14 @@ SoftmaxDropoutArgs read_inputs(const Call& call) {
 }
 
 void run_forward(Call& call) {
-  SoftmaxDropoutArgs args = read_inputs(call);
+  const Dims shape = call.widened_by("bias", call.widened_by("mask", call.floats("scores").shape));
+  SoftmaxDropoutArgs args = read_inputs(call, shape);
   args.output = call.output("output", args.scores.shape);
   call.launch(softmax_dropout_kernels, args);
 }
 
 void run_backward(Call& call) {
-  SoftmaxDropoutArgs args = read_inputs(call);
+  SoftmaxDropoutArgs args = read_inputs(call, call.floats("scores").shape);
   args.grad = call.floats_like("grad", "scores");
   call.expect_shape("grad", args.scores.shape);
   args.output = call.output("grad_scores", args.scores.shape);

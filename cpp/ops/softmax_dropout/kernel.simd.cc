@@ -64,6 +64,12 @@ class Pieces {
   int64_t strips_;
 };
 
+// A bias that swallows every finite score also hides a NaN or +inf, so that it can stand for a fill.
+HWY_INLINE Vec biased(Vec scores, Vec bias) {
+  constexpr float kSwallows = -1e15F;
+  return hn::IfThenElse(hn::AndNot(scores < splat(kInfinity), bias <= splat(kSwallows)), bias, scores + bias);
+}
+
 // Calls `finish(piece, probabilities, spare)` for every piece; `spare` holds a piece, or two in the backward pass.
 template <class Finish>
 void for_each_softmax(const SoftmaxDropoutArgs& args, Threads& threads, const Finish& finish) {
@@ -86,7 +92,7 @@ void for_each_softmax(const SoftmaxDropoutArgs& args, Threads& threads, const Fi
           // Rounded twice, not fused, as the plain formula is: a huge bias must swallow the same scores.
           for_each_vector(count, [&](int64_t i, auto lanes) ORTOPS_INLINE {
             const Vec scaled = lanes.load(from + i) * scale;
-            lanes.store(added != nullptr ? scaled + lanes.load(added + i) : scaled, to + i);
+            lanes.store(added != nullptr ? biased(scaled, lanes.load(added + i)) : scaled, to + i);
           });
           if (!mask.present()) return;
           const float* visible = mask.read(first, count, spare.get());

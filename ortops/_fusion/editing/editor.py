@@ -9,8 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
+from ortops._fusion.editing.measuring import Meter, computes_the_same, is_check, write_checks
 from ortops._fusion.editing.report import Fused, NearMiss, Report
-from ortops._fusion.graph.dims import Dim, quotient, static
+from ortops._fusion.graph.assumptions import Equality
+from ortops._fusion.graph.dims import Dim, order, sides, static
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import attribute, blaming, is_used, label, only_takes_type, op_of, operands, subgraphs
 from ortops._operators.bodies import root_graphs
@@ -37,6 +39,7 @@ class Editor:
         self.near_misses: list[NearMiss] = []
         self._shared: dict[Hashable, ir.Value] = {}
         self._maybe_dead: list[ir.Value] = []
+        self._checks: dict[ir.Graph, dict[tuple[Dim, Dim], Equality]] = {}
         self._taken = _names(model)
         self._numbers = itertools.count()
         self._analyses: dict[Callable[[Facts], Any], Any] = {}
@@ -68,8 +71,7 @@ class Editor:
             self.near_misses.append(NearMiss(operator, label(anchor), str(miss)))
             edit.replacements.clear()
         if not edit.replacements:
-            for node in edit.nodes:
-                _detach(node)
+            edit.discard()
             return
         self.fused.append(Fused(operator, label(anchor), tuple(dict.fromkeys(edit.absorbed))))
         self.commit(edit)
@@ -82,20 +84,47 @@ class Editor:
             for index, value in enumerate(node.outputs):
                 value.name = f"{node.name}.{index}"
             self._maybe_dead.extend(node.outputs)
+        for value in edit.initializers:
+            value.name = self._fresh_name("weight")
+            edit.anchor.graph.register_initializer(value)
         edit.anchor.graph.insert_before(edit.anchor, edit.nodes)
         self._shared.update(edit.new_shared)
+        # What was concluded about a replaced value rests on all that was assumed on the way to it.
+        assumed = {equality for old, _ in edit.replacements for equality in self.facts.assumptions(old)}
+        for equality in (*sorted(assumed, key=lambda one: (order(one.left), order(one.right))), *edit.checks):
+            left, right = sides(equality.left - equality.right)
+            self._checks.setdefault(edit.anchor.graph, {}).setdefault(
+                (left, right), Equality(left, right, equality.cause)
+            )
         for old, new in edit.replacements:
             self._replace(old, new)
         # Without a declared type, tools that do not know our operators lose track of all that follows.
         for value in (node.outputs[0] for node in edit.nodes if node.domain == DOMAIN):
             self.facts.declare(value)
 
+    def drop(self, values: Iterable[ir.Value]) -> None:
+        """Have `finish` remove these values, if nothing uses them by then."""
+        self._maybe_dead.extend(values)
+
     def finish(self) -> Report:
         """Remove what the edits made dead, put the nodes back in order, and say what was done."""
+        for graph, checks in self._checks.items():
+            self._add_checks(graph, list(checks.values()))
+        self._checks.clear()
         if self._maybe_dead:
             self._remove_dead()
             self.model.graph.sort()
         return Report(tuple(self.fused), tuple(self.near_misses))
+
+    def _add_checks(self, graph: ir.Graph, equalities: list[Equality]) -> None:
+        """They come last, so that all rewrites share them. A check that an earlier pass made is not made again."""
+        edit = Edit(self, graph[-1])
+        names = write_checks(edit, self.facts, graph, equalities)
+        self.commit(edit)
+        earlier = [node for node in graph if is_check(node)]
+        for node, name in names.items():
+            if not any(computes_the_same(node.outputs[0], other.outputs[0]) for other in earlier):
+                node.name = f"{name} [{node.name}]"
 
     def _remove_dead(self) -> None:
         while self._maybe_dead:
@@ -105,7 +134,12 @@ class Editor:
                 continue
             if node is None and value.is_initializer() and value.graph is not None and value.name:
                 del value.graph.initializers[value.name]
-            elif node is not None and node.graph is not None and not any(map(is_used, node.outputs)):
+            elif (
+                node is not None
+                and node.graph is not None
+                and not is_check(node)
+                and not any(map(is_used, node.outputs))
+            ):
                 self._maybe_dead.extend(_detach(node))
                 node.graph.remove(node)
 
@@ -131,6 +165,8 @@ class Edit(Builder):
         self.absorbed: list[str] = []
         self.replacements: list[tuple[ir.Value, ir.Value]] = []
         self.new_shared: dict[Hashable, ir.Value] = {}
+        self.checks: list[Equality] = []
+        self.initializers: list[ir.Value] = []
         self._editor, self._shared, self._settled = editor, shared or {}, 0
 
     @property
@@ -151,6 +187,12 @@ class Edit(Builder):
         is_free = is_free and new not in self.new_shared.values()
         self.replacements.append((old, new if is_free else self.Identity(new)))
 
+    def discard(self) -> None:
+        """Leave no trace in the graph."""
+        self.replacements.clear()
+        for node in self.nodes:
+            _detach(node)
+
     def once(self, key: Hashable, build: Callable[[], ir.Value]) -> ir.Value:
         """`build()`, or what it gave for the same key in this graph: layers share their masks."""
         key = (self.anchor.graph, key)
@@ -158,33 +200,37 @@ class Edit(Builder):
             self.new_shared[key] = build()
         return self._shared.get(key) or self.new_shared[key]
 
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        """A new weight. Unlike a `Constant`, tools that quantize a file see it."""
+        self.initializers.append(ir.Value(const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape))
+        return self.initializers[-1]
+
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if self.facts.dtype(value) == dtype else self.Cast(value, to=dtype)
 
+    def require(self, a: Dim, b: Dim, cause: str) -> None:
+        """Rely on two sizes being equal. Unless that is proven, it must be likely, and is then checked."""
+        if a != b and self.facts.likely(a) != self.facts.likely(b):
+            raise NearMissError(f"nothing in the graph shows that {cause}")
+        self.check(a, b, cause)
+
+    def check(self, a: Dim, b: Dim, cause: str) -> None:
+        """Make a run in which two sizes differ fail, with `cause` in its error."""
+        if a == b:
+            return
+        if isinstance(a - b, int) or not all(self.facts.is_measurable(n, self.anchor.graph) for n in sides(a - b)):
+            raise NearMissError(f"a run could not check that {cause}")
+        self.checks.append(Equality(a, b, cause))
+
     def sizes(self, sizes: Sequence[Dim], near: Sequence[ir.Value]) -> ir.Value:
-        """A vector of these sizes, read at run time from the shapes of `near` or of the model's inputs."""
+        """A vector of these sizes, read at run time from the shapes of `near` or from where they first arose."""
         if (numbers := static(sizes)) is not None:
             return self.int64(self.value(list(numbers)))
-        axes: dict[Dim, tuple[ir.Value, int]] = {}
-        for value in (*near, *self.model.graph.inputs):
-            for axis, size in enumerate(self.facts.shape(value) or ()):
-                if not isinstance(size, int):
-                    axes.setdefault(size, (value, axis))
-        return self.Concat(*(self._size(size, axes) for size in sizes), axis=0)
-
-    def _size(self, size: Dim, axes: dict[Dim, tuple[ir.Value, int]]) -> ir.Value:
-        if isinstance(size, int):
-            return self.value([size])
-        if size in axes:
-            value, axis = axes[size]
-            return self.Shape(value, start=axis, end=axis + 1)
-        for known in axes:
-            if isinstance(times := quotient(known, size), int):
-                return self.Div(self._size(known, axes), times)
-        for known in axes:
-            if (rest := quotient(size, known)) is not None:
-                return self.Mul(self._size(known, axes), self._size(rest, axes))
-        raise NearMissError("one of its sizes cannot be told from the shapes of its inputs")
+        assert self.anchor.graph is not None
+        meter = Meter(self, self.facts, self.anchor.graph, near)
+        if not all(map(meter.can_tell, sizes)):
+            raise NearMissError("one of its sizes cannot be told from the shapes of its inputs")
+        return meter.vector(sizes)
 
     def reshape(self, value: ir.Value, shape: Sequence[Dim], near: Sequence[ir.Value] = ()) -> ir.Value:
         """`value` in another shape, by the plainest node that does it."""

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from ortops._fusion.editing.editor import Edit, NearMissError
+from ortops._fusion.editing.editor import NearMissError
 from ortops._fusion.graph.nodes import is_used
 
 
@@ -23,17 +23,3 @@ def check_modelled(
     for index, value in enumerate(node.outputs):
         if index not in outputs and is_used(value):
             raise NearMissError(f"ortops does not model output {index} of its {node.op_type}")
-
-
-def quantized_product(
-    g: Edit,
-    matrices: tuple[ir.Value, ir.Value],
-    scales: tuple[ir.Value, ir.Value],
-    zero_points: tuple[ir.Value | None, ir.Value | None],
-) -> ir.Value:
-    """As `onnxruntime.quantization` spells it, which a session makes one node again."""
-    given = list(zero_points)
-    while given and given[-1] is None:
-        given.pop()
-    product = g.Cast(g.MatMulInteger(*matrices, *given), to=ir.DataType.FLOAT)
-    return g.Mul(product, g.Mul(*scales))

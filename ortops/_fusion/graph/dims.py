@@ -5,9 +5,11 @@ Polynomials have one normal form, so `==` is a proof. SymPy has the same algebra
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -85,6 +87,55 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 def at_most(small: Dim, large: Dim) -> bool:
     """Whether `small <= large` is certain."""
     return all(coefficient >= 0 for _, coefficient in _terms(large - small))
+
+
+def is_never_one(size: Dim) -> bool:
+    """Such a size cannot be broadcast."""
+    terms = dict(_terms(size))
+    constant = terms.pop((), 0)
+    step = math.gcd(*terms.values())
+    return at_most(2, size) or ((constant - 1) % step != 0 if step else constant != 1)
+
+
+def summands(size: Dim) -> list[Dim]:
+    return [_normal({monomial: coefficient}) for monomial, coefficient in _terms(size)]
+
+
+def factors(summand: Dim) -> list[Dim]:
+    ((monomial, coefficient),) = _terms(summand)
+    return [*map(symbol, monomial), *([] if coefficient == 1 else [coefficient])]
+
+
+def symbols_of(size: Dim) -> list[Dim]:
+    """In the order of their names."""
+    return [symbol(name) for name in sorted({name for monomial, _ in _terms(size) for name in monomial})]
+
+
+def substitute(size: Dim, replacement: Callable[[Dim], Dim]) -> Dim:
+    """`size` with each symbol replaced."""
+    if isinstance(size, int):
+        return size
+    return sum(product((c, *(replacement(symbol(name)) for name in monomial))) for monomial, c in size.terms)
+
+
+def without_common_factor(size: Dim) -> Dim:
+    if isinstance(size, int):
+        return size
+    shared = functools.reduce(operator.and_, (Counter(monomial) for monomial, _ in size.terms))
+    common = _normal({tuple(sorted(shared.elements())): math.gcd(*(c for _, c in size.terms))})
+    return quotient(size, common) or size
+
+
+def sides(difference: Dim) -> tuple[Dim, Dim]:
+    """`a` and `b` with no negative coefficient, such that `difference` is `a - b` or `b - a`."""
+    left = _normal({monomial: c for monomial, c in _terms(difference) if c > 0})
+    first, second = sorted((left, left - difference), key=order)
+    return first, second
+
+
+def order(size: Dim) -> tuple[tuple[_Monomial, int], ...]:
+    """A key that sorts sizes in the same way in every process."""
+    return _terms(size)
 
 
 def is_plausible(size: Dim) -> bool:

@@ -12,10 +12,14 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
-from ortops._fusion.graph import folding, shape_rules
+from ortops._fusion.graph import folding, layer_facts, shape_rules, vendor_facts
+from ortops._fusion.graph.assumptions import Equality
 from ortops._fusion.graph.dims import Dim, is_plausible, static
 from ortops._fusion.graph.knowledge import Fact, Knowledge, is_followed
-from ortops._fusion.graph.nodes import attribute, blaming, op_of, operand, optional_input, subgraphs
+from ortops._fusion.graph.nodes import attribute, blaming, op_of, operand, operands, optional_input, subgraphs
+
+# Functions that each call the next twice stand for exponentially many nodes. Calls beyond these limits tell nothing.
+_MOST_CALLED_NODES, _DEEPEST_CALL = 50_000, 32
 
 
 class Facts(Knowledge):
@@ -23,18 +27,42 @@ class Facts(Knowledge):
 
     def __init__(self, model: ir.Model) -> None:
         super().__init__(model)
+        # For each loop, the carried value and the axis of each size that its body changes; None for its rank.
+        self._given_up: dict[ir.Node, set[tuple[int, int | None]]] = {}
+        self._called_nodes = 0
+        for value in model.graph.inputs:
+            self._fact(value)
         self.learn(model.graph)
 
     def learn(self, nodes: Iterable[ir.Node]) -> None:
         """Work out the facts of the outputs of these nodes, which are in order."""
         for node in nodes:
+            for value in node.outputs:
+                self._assumed.pop(value, None)
             with blaming(node):
                 found = self._infer(node)
+            inner = self._inner_outputs(node)
+            assumed = self._assumed_by([*operands(node), *inner, *node.outputs])
+            if inner and not all(self.is_measurable(n, node.graph) for one in assumed for n in one[:2]):
+                # What nothing out here can check must not be built on.
+                found, assumed = [Fact(fact.dtype) for fact in found], self._assumed_by(operands(node))
             for index, value in enumerate(node.outputs):
                 fact = found[index] if index < len(found) else Fact()
                 # Declared shapes can be stale, so they only fill gaps.
                 shape = self._declared(value).shape if fact.shape is None else fact.shape
-                self._known[value] = Fact(fact.dtype or value.dtype, shape, fact.content)
+                self._set(value, Fact(fact.dtype or value.dtype, shape, fact.content))
+                self._assumed[value] = assumed
+
+    def _inner_outputs(self, node: ir.Node) -> list[ir.Value]:
+        function = self._model.functions.get(node.op_identifier()) if node.domain else None
+        return [value for graph in ([function] if function else subgraphs(node)) for value in graph.outputs]
+
+    def _assumed_by(self, values: Iterable[ir.Value]) -> frozenset[Equality]:
+        total: frozenset[Equality] = frozenset()
+        for own in map(self.assumptions, values):
+            # Most values share one set.
+            total = total if own <= total else own if total <= own else total | own
+        return total
 
     def _infer(self, node: ir.Node) -> Sequence[Fact]:
         op = op_of(node)
@@ -48,6 +76,10 @@ class Facts(Knowledge):
             return self._loop(node)
         for graph in subgraphs(node):
             self.learn(graph)
+        if op in layer_facts.RULES:
+            return layer_facts.RULES[op](self, node)
+        if op in vendor_facts.RULES:
+            return vendor_facts.RULES[op](self, node)
         if op not in shape_rules.RULES:
             function = self._model.functions.get(node.op_identifier())
             return self._ask_onnx(node) if function is None else self._call(node, function)
@@ -80,35 +112,46 @@ class Facts(Knowledge):
         return Fact(a.dtype or b.dtype, shape)
 
     def _loop(self, node: ir.Node) -> Sequence[Fact]:
-        """Suppose that the carried values keep their shapes, and give up each size that the body then changes."""
-        body = attribute(node, "body")
-        carried = [replace(self._fact(value), content=None) if value else Fact() for value in node.inputs[2:]]
-        given_up: set[tuple[int, int]] = set()
+        """Suppose that the carried values keep their shapes, and give up each size that the body then changes.
+
+        What was given up is remembered, or a loop would take twice as many turns as the one around it.
+        """
+        body, given_up = attribute(node, "body"), self._given_up.setdefault(node, set())
+        assumed = self._assumed_by(operands(node))
         while True:
+            carried = [self._carried(value, index, given_up) for index, value in enumerate(node.inputs[2:])]
             for value, fact in zip(body.inputs[2:], carried, strict=False):
-                self._known[value] = self._declared(value) if fact.shape is None else fact
+                self._set(value, self._declared(value) if fact.shape is None else fact)
+                self._assumed[value] = assumed
             self.learn(body)
-            is_stable = True
+            count = len(given_up)
             for index, (before, value) in enumerate(zip(carried, body.outputs[1:], strict=False)):
                 after = self._fact(value).shape
-                if before.shape is None:
-                    continue
-                if after is None or len(after) != len(before.shape):
-                    carried[index], is_stable = Fact(before.dtype), False
-                    continue
-                changed = {(index, axis) for axis, size in enumerate(after) if size != before.shape[axis]} - given_up
-                shape = (self.unknown() if (index, axis) in changed else n for axis, n in enumerate(before.shape))
-                carried[index], is_stable = Fact(before.dtype, tuple(shape)), is_stable and not changed
-                given_up |= changed
-            if is_stable:
+                if before.shape is None or after is None or len(after) != len(before.shape):
+                    given_up.add((index, None))
+                else:
+                    given_up.update((index, axis) for axis, size in enumerate(after) if size != before.shape[axis])
+            if len(given_up) == count:
                 return carried
 
+    def _carried(self, value: ir.Value | None, index: int, given_up: set[tuple[int, int | None]]) -> Fact:
+        fact = self._fact(value) if value else Fact()
+        if fact.shape is None or (index, None) in given_up:
+            return Fact(fact.dtype)
+        return Fact(
+            fact.dtype, tuple(self.unknown() if (index, i) in given_up else n for i, n in enumerate(fact.shape))
+        )
+
     def _call(self, node: ir.Node, function: ir.Function) -> Sequence[Fact]:
+        self._called_nodes += len(function)
+        if self._called_nodes > _MOST_CALLED_NODES or len(self._calls) >= _DEEPEST_CALL:
+            return ()
         if any(call.op_identifier() == function.identifier() for call in self._calls):
             return ()
         for index, formal in enumerate(function.inputs):
             actual = optional_input(node, index)
             self._known[formal] = replace(self._fact(actual), content=self.content(actual)) if actual else Fact()
+            self._assumed[formal] = self._assumed_by(operands(node))
         self._calls.append(node)
         self.learn(function)
         self._calls.pop()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ortops._fusion.graph.dims import Dim, at_most, is_plausible, product, quotient
 from ortops._fusion.graph.knowledge import Knowledge
 from ortops._fusion.graph.nodes import COMPARISONS, RESHAPES, attribute, op_of, operand, operands
+from ortops._fusion.graph.symbols import FLOOR_DIVISION
 
 
 def _divide(a: NDArray[Any], b: NDArray[Any]) -> Any:
@@ -48,6 +49,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Cast": np.asarray,
 }
 ELEMENTWISE = frozenset(_ELEMENTWISE)
+_HOLD_ANY_SIZE = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.UINT64, ir.DataType.UINT32)
 
 
 def evaluate(op: str, arguments: Sequence[NDArray[Any]], dtype: ir.DataType) -> NDArray[Any]:
@@ -90,7 +92,7 @@ def _elements(facts: Knowledge, node: ir.Node, shape: tuple[int, ...], dtype: ir
     if op in ELEMENTWISE and not is_symbolic:
         return evaluate(op, arrays, dtype)
     if op in ELEMENTWISE or (op == "Mod" and dtype.is_integer()):
-        if any(array.dtype.kind == "f" for array in arrays) or (op == "Cast" and not dtype.is_integer()):
+        if any(array.dtype.kind == "f" for array in arrays) or (op == "Cast" and dtype not in _HOLD_ANY_SIZE):
             return None
         return np.frompyfunc(functools.partial(_on_sizes, facts, op), len(arrays), 1)(*arrays)
     return _moved(facts, node, arrays, shape)
@@ -155,4 +157,4 @@ def _on_sizes(facts: Knowledge, op: str, *sizes: Any) -> Dim | None:
         return None
     if op in ("Div", "Mod") and isinstance(a, int) and isinstance(b, int) and b:
         return a // b if op == "Div" else a % b
-    return facts.unknown("//" if op == "Div" else op, *sizes)
+    return facts.unknown(FLOOR_DIVISION if op == "Div" else op, *sizes)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops._fusion.graph import folding, views
-from ortops._fusion.graph.dims import Dim, Shape, at_most, is_plausible, static
+from ortops._fusion.graph.dims import Dim, Shape, at_most, is_never_one, is_plausible, static
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import COMPARISONS, attribute, op_of, operand, operands, stored_tensor
 from ortops._fusion.graph.shape_rules import slice_bounds
@@ -117,7 +117,10 @@ class Ramps:
             start, step = self.of(operand(node, 0), depth), self.of(operand(node, 2), depth)
             return start and step and Ramp(start.start, (step.start,))
         if op in ("Add", "Sub", "Mul", "Neg", "Not", "And", "Cast", "Expand", *COMPARISONS):
-            ramps = self._broadcast(operands(node)[: 1 if op == "Expand" else 2], rank, depth)
+            values = operands(node)[: 1 if op == "Expand" else 2]
+            ramps = self._broadcast(values, rank, depth)
+            if ramps is not None and not all(self._keeps_length(value, shape) for value in values):
+                return None
             return None if ramps is None else self._elementwise(node, ramps, shape)
         if op == "Concat":
             return self._joined(node, rank, depth)
@@ -138,6 +141,13 @@ class Ramps:
         if view is None or any(len(parts) > 1 for parts in view):
             return None
         return Ramp(data.start, tuple(data.steps[int(p[0].role)] * p[0].stride if p else 0 for p in view))
+
+    def _keeps_length(self, value: ir.Value, shape: Shape) -> bool:
+        """Whether no axis along which a ramp rises could be 1 long, and be levelled by a broadcast to `shape`."""
+        ramp, own = self._known[value], self._facts.shape(value) or ()
+        assert ramp is not None
+        axes = zip(ramp.steps, own, shape[len(shape) - len(own) :], strict=True)
+        return all(step == 0 or size == whole or is_never_one(size) for step, size, whole in axes)
 
     def _broadcast(self, values: Sequence[ir.Value], rank: int, depth: int) -> list[Ramp] | None:
         ramps = []

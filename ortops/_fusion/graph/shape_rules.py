@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import onnx_ir as ir
 
+from ortops._fusion.graph.assumptions import Equality, in_terms_of
 from ortops._fusion.graph.dims import Dim, Shape, at_most, product, quotient, static
 from ortops._fusion.graph.knowledge import Knowledge
 from ortops._fusion.graph.nodes import (
@@ -19,6 +20,7 @@ from ortops._fusion.graph.nodes import (
     optional_input,
 )
 from ortops._fusion.graph.products import FUSED_PRODUCTS, equation_of
+from ortops._fusion.graph.symbols import FLOOR_DIVISION, SLICE
 from ortops._operators.bodies import attributes_of
 from ortops._operators.signature import DOMAIN
 
@@ -33,7 +35,7 @@ class UnknownShapeError(Exception):
 
 def result_type(facts: Knowledge, node: ir.Node) -> ir.DataType | None:
     op = op_of(node)
-    if op in _PREDICATES:
+    if op in _PREDICATES or op == f"{DOMAIN}::TokenMask":
         return ir.DataType.BOOL
     if op in ("Shape", "Size"):
         return ir.DataType.INT64
@@ -47,17 +49,6 @@ def result_type(facts: Knowledge, node: ir.Node) -> ir.DataType | None:
     elif op not in ("Add", "Sub", "Mul", "Div", "MatMul", "Concat"):
         alike = alike[:1]
     return next((dtype for dtype in map(facts.dtype, alike) if dtype is not None), None)
-
-
-def broadcast(shapes: Sequence[Shape]) -> Shape:
-    """Two dynamic sizes that meet are taken to be equal, as `torch.export` takes them. The fuller shape names them."""
-    rank = max(map(len, shapes))
-    fullest_first = sorted(shapes, key=lambda shape: -sum(size != 1 for size in shape))
-    result = []
-    for column in zip(*((1,) * (rank - len(shape)) + shape for shape in fullest_first), strict=True):
-        sizes = [size for size in column if size != 1]
-        result.append(next((size for size in sizes if isinstance(size, int)), sizes[0] if sizes else 1))
-    return tuple(result)
 
 
 def slice_bounds(facts: Knowledge, node: ir.Node) -> dict[int, tuple[Dim, Dim] | None] | None:
@@ -102,7 +93,7 @@ def _sizes(facts: Knowledge, value: ir.Value | None) -> list[Dim | None]:
 
 def _requested(facts: Knowledge, value: ir.Value) -> Shape:
     sizes = enumerate(_sizes(facts, value))
-    return tuple(facts.local_unknown(value, axis) if size is None else size for axis, size in sizes)
+    return tuple(facts.element(value, axis) if size is None else size for axis, size in sizes)
 
 
 def _same(facts: Knowledge, node: ir.Node) -> list[Shape]:
@@ -110,7 +101,7 @@ def _same(facts: Knowledge, node: ir.Node) -> list[Shape]:
 
 
 def _elementwise(facts: Knowledge, node: ir.Node) -> list[Shape]:
-    return [broadcast([_shape(facts, value) for value in operands(node)])]
+    return [facts.broadcast([_shape(facts, value) for value in operands(node)])]
 
 
 def _shape_of(facts: Knowledge, node: ir.Node) -> list[Shape]:
@@ -122,12 +113,29 @@ def _reshape(facts: Knowledge, node: ir.Node) -> list[Shape]:
     before, after = facts.shape(operand(node)), _sizes(facts, operand(node, 1))
     if not attribute(node, "allowzero"):
         after = [(before[axis] if before else None) if size == 0 else size for axis, size in enumerate(after)]
-    known = [size for size in after if size is not None and size != -1]
-    if before is not None and len(known) == len(after) - 1:
-        total, part = product(before), product(known)
-        rest = quotient(total, part) or facts.unknown("//", total, part)
-        return [tuple(rest if size is None or size == -1 else size for size in after)]
-    return [tuple(facts.unknown() if size is None or size == -1 else size for size in after)]
+    known = tuple(size for size in after if size is not None and size != -1)
+    if before is None or len(known) < len(after) - 1:
+        return [tuple(facts.unknown() if size is None or size == -1 else size for size in after)]
+    total, is_complete = product(before), len(known) == len(after)
+    if is_complete:
+        facts.symbols.meet(total, product(known))
+    if quotient(total, product(known)) is None:
+        known = _assumed_target(facts, node, before, known, is_complete)
+    sizes, part = iter(known), product(known)
+    rest = quotient(total, part) or facts.unknown(FLOOR_DIVISION, total, part)
+    return [tuple(rest if size is None or size == -1 else next(sizes) for size in after)]
+
+
+def _assumed_target(facts: Knowledge, node: ir.Node, before: Shape, given: Shape, is_complete: bool) -> Shape:
+    own = in_terms_of(facts.symbols, before, given)
+    if own is None or not all(facts.is_measurable(size, node.graph) for size in (*own, *given)):
+        return given
+    changed = [(old, new) for old, new in zip(given, own, strict=True) if old != new]
+    # A run gets past the node only with as many elements as before, which settles a lone size.
+    if not is_complete or len(changed) > 1 or product(own) != product(before):
+        for old, new in changed:
+            facts.assume(node.outputs[0], Equality(old, new, "inputs must agree in the sizes that they share"))
+    return own
 
 
 def _flatten(facts: Knowledge, node: ir.Node) -> list[Shape]:
@@ -166,7 +174,7 @@ def _transpose(facts: Knowledge, node: ir.Node) -> list[Shape]:
 
 
 def _expand(facts: Knowledge, node: ir.Node) -> list[Shape]:
-    return [broadcast([_requested(facts, operand(node, 1)), _shape(facts, operand(node))])]
+    return [facts.broadcast([_requested(facts, operand(node, 1)), _shape(facts, operand(node))])]
 
 
 def _tile(facts: Knowledge, node: ir.Node) -> list[Shape]:
@@ -180,7 +188,11 @@ def _concat(facts: Knowledge, node: ir.Node) -> list[Shape]:
     shapes = [shape for shape in shapes if shape != (0,)] or shapes
     columns = list(zip(*shapes, strict=True))
     result = [next((size for size in column if isinstance(size, int)), column[-1]) for column in columns]
-    result[attribute(node, "axis")] = sum(columns[attribute(node, "axis")])
+    axis = range(len(columns))[attribute(node, "axis")]
+    result[axis] = sum(columns[axis])
+    for column in columns[:axis] + columns[axis + 1 :]:
+        for size in column[:-1]:
+            facts.symbols.meet(size, column[-1])
     return [tuple(result)]
 
 
@@ -196,11 +208,23 @@ def _slice(facts: Knowledge, node: ir.Node) -> list[Shape]:
         elif edges is None:
             shape[axis] = facts.unknown()
         else:
-            start, end = edges[0], size if at_most(size, edges[1]) else edges[1]
-            # Taking or dropping one element presumes that there is one.
-            fits = at_most(-1, start) and (at_most(end, size) or end == 1) and at_most(start - 1, end)
-            shape[axis] = end - start if fits else facts.unknown("slice", size, start, end)
+            shape[axis] = _sliced_size(facts, node, size, *edges)
     return [tuple(shape)]
+
+
+def _sliced_size(facts: Knowledge, node: ir.Node, size: Dim, start: Dim, end: Dim) -> Dim:
+    end = size if at_most(size, end) else end
+    if at_most(0, start) and at_most(start, end) and at_most(end, size):
+        return end - start
+    length = facts.unknown(SLICE, size, start, end)
+    # A cache of floats begins empty. Positions, whose first one masks are built from, are not meant to be.
+    takes_one = (start, end) in ((0, 1), (size - 1, size)) and facts.dtype(operand(node)) == ir.DataType.INT64
+    if takes_one and facts.is_measurable(length, node.graph):
+        facts.assume(
+            node.outputs[0], Equality(length, 1, "a sequence whose first or last token is read must not be empty")
+        )
+        return 1
+    return length
 
 
 def _split(facts: Knowledge, node: ir.Node) -> list[Shape]:
@@ -268,13 +292,13 @@ def _reduce(facts: Knowledge, node: ir.Node) -> list[Shape]:
         raise UnknownShapeError
     everything = () if attribute(node, "noop_with_empty_axes") else range(len(shape))
     gone = {range(len(shape))[axis] for axis in axes or everything}
-    keep = attribute(node, "keepdims", 1)
+    keep = attribute(node, "keepdims", 1) == 1
     return [tuple(1 if axis in gone else size for axis, size in enumerate(shape) if keep or axis not in gone)]
 
 
 def _matmul(facts: Knowledge, node: ir.Node) -> list[Shape]:
     left, right = (_shape(facts, value) for value in operands(node))
-    return [(*broadcast([left[:-2], right[:-2]]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))]
+    return [(*facts.broadcast([left[:-2], right[:-2]]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))]
 
 
 def product_labels(facts: Knowledge, node: ir.Node) -> tuple[list[str], list[str], list[str]] | None:
@@ -301,7 +325,7 @@ def _einsum(facts: Knowledge, node: ir.Node) -> list[Shape]:
     if labels is None:
         raise UnknownShapeError
     sizes = [dict(zip(names, _shape(facts, v), strict=True)) for names, v in zip(labels, operands(node), strict=False)]
-    return [broadcast([tuple(size.get(name, 1) for name in labels[2]) for size in sizes])]
+    return [facts.broadcast([tuple(size.get(name, 1) for name in labels[2]) for size in sizes])]
 
 
 def _our_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
@@ -310,8 +334,25 @@ def _our_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
         [_shape(facts, operand(node, index))[axis] for axis in attributes[f"{name}_perm"]]
         for index, name in enumerate(("query", "key", "value"))
     )
-    result = (*broadcast([(query[0],), (key[0],), (value[0],)]), query[1], query[2], value[3])
+    overlays = [(facts.shape(overlay) or ())[:-1] for overlay in (*node.inputs[3:5], *node.inputs[10:]) if overlay]
+    result = (*facts.broadcast([tuple(query[:3]), (key[0], 1, 1), (value[0], 1, 1), *overlays])[-3:], value[3])
     return [tuple(result[axis] for axis in attributes["output_perm"])]
+
+
+def _unpadded_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
+    attributes = attributes_of(node)
+    query, value = (_shape(facts, operand(node, index)) for index in (0, 2))
+    result = (*(query[axis] for axis in attributes["query_perm"][:3]), value[attributes["value_perm"][3]])
+    return [tuple(result[axis] for axis in attributes["output_perm"])]
+
+
+def _unpad(facts: Knowledge, node: ir.Node) -> list[Shape]:
+    return [(1, facts.unknown("tokens", operand(node, 1)), *_shape(facts, operand(node))[2:])]
+
+
+def _repad(axes: int) -> Callable[[Knowledge, ir.Node], list[Shape]]:
+    """The first axes of the mask in place of the packed tokens."""
+    return lambda facts, node: [(*_shape(facts, operand(node, 1))[:axes], *_shape(facts, operand(node))[2:])]
 
 
 def _deformable_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
@@ -324,9 +365,9 @@ def _deformable_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
 _UNARY = (
     "Identity Cast CastLike Neg Abs Not Sqrt Reciprocal Floor Ceil Clip Exp Log Erf Tanh Sigmoid Relu Gelu Sin Cos "
     "IsNaN IsInf Softmax LogSoftmax CumSum Trilu Dropout LayerNormalization SimplifiedLayerNormalization "
-    f"RMSNormalization RotaryEmbedding {DOMAIN}::SoftmaxDropout {DOMAIN}::Dropout com.microsoft::Gelu "
+    f"RMSNormalization RotaryEmbedding {DOMAIN}::Dropout com.microsoft::Gelu "
     "com.microsoft::FastGelu com.microsoft::BiasGelu com.microsoft::QuickGelu com.microsoft::RotaryEmbedding "
-    "com.microsoft::SkipLayerNormalization com.microsoft::SkipSimplifiedLayerNormalization"
+    f"{DOMAIN}::Rotary"
 )
 
 RULES: dict[str, Callable[[Knowledge, ir.Node], list[Shape]]] = {
@@ -356,5 +397,11 @@ RULES: dict[str, Callable[[Knowledge, ir.Node], list[Shape]]] = {
     "MatMul": _matmul,
     **dict.fromkeys(("Einsum", *FUSED_PRODUCTS), _einsum),
     f"{DOMAIN}::Attention": _our_attention,
+    f"{DOMAIN}::SoftmaxDropout": lambda facts, node: [facts.broadcast([_shape(facts, v) for v in operands(node)[:3]])],
+    f"{DOMAIN}::UnpaddedAttention": _unpadded_attention,
+    f"{DOMAIN}::TokenMask": _same,
+    f"{DOMAIN}::Unpad": _unpad,
+    f"{DOMAIN}::Repad": _repad(2),
+    f"{DOMAIN}::TokenSum": _repad(1),
     **dict.fromkeys((f"{DOMAIN}::DeformableAttention", *VENDOR_DEFORMABLE_ATTENTION), _deformable_attention),
 }

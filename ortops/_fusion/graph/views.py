@@ -83,11 +83,20 @@ def before_broadcast(view: View, shape: Shape | None) -> View | None:
         if size == 1 or size == product(part.size for part in parts):
             axes.append(() if size == 1 else parts)
         elif len(parts) == 1:
-            # Another name for the same size.
+            # It is the same size, or 1 and then broadcast.
             axes.append((parts[0]._replace(size=size),))
+        elif (renamed := _with_other_symbol(parts, size)) is not None:
+            axes.append(renamed)
         else:
             return None
     return tuple(axes)
+
+
+def _with_other_symbol(parts: tuple[Part, ...], size: Dim) -> tuple[Part, ...] | None:
+    """For one dynamic part among fixed ones that divide `size`. That cannot be 1, so it is the whole axis."""
+    fixed = [part.size for part in parts if isinstance(part.size, int)]
+    rest = quotient(size, product(fixed)) if len(fixed) == len(parts) - 1 else None
+    return None if rest is None else tuple(p if isinstance(p.size, int) else p._replace(size=rest) for p in parts)
 
 
 def moves_elements(facts: Facts, node: ir.Node | None) -> bool:

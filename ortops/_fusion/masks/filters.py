@@ -17,32 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortops._fusion.graph import folding
-from ortops._fusion.graph.dims import Dim, at_most, static
-from ortops._fusion.masks.terms import BOOL, KEY, QUERY, Cut, Limit, Term, apply, cut
+from ortops._fusion.graph.dims import Dim, at_most, is_never_one
+from ortops._fusion.masks.bands import Band, Fit, Frame, fit
+from ortops._fusion.masks.terms import BOOL, QUERY, Cut, Limit, Term, apply, cut
 from ortops._operators.attention import OPEN
 
 # A constant of this or less, added to a score or filled in, hides its key.
 HIDDEN = -1e4
 _MAX_FLAGS = 6
-
-
-class Band(NamedTuple):
-    """Shows the keys from `left` before a query's position to `right` after it."""
-
-    left: int = OPEN
-    right: int = OPEN
-    # None while nothing depends on it.
-    bottom_right: bool | None = None
-
-    def within(self, other: Band) -> Band:
-        alignment = other.bottom_right if self.bottom_right is None else self.bottom_right
-        return Band(min(self.left, other.left), min(self.right, other.right), alignment)
-
-    def shows_a_key_to_all(self, queries: Dim, keys: Dim) -> bool:
-        first = keys - queries if self.bottom_right else 0
-        reaches_first = self.right == OPEN or at_most(0, first + self.right)
-        reaches_last = self.left == OPEN or at_most(first + queries - self.left, keys)
-        return reaches_first and reaches_last and self.left + self.right >= 0
 
 
 class ScoreChange(NamedTuple):
@@ -60,13 +42,19 @@ class KeyFilter:
     flags: tuple[Term, ...]
     # What it adds to a hidden score, or fills in.
     levels: frozenset[float]
+    # Pairs of sizes that must be equal for all this to hold.
+    needs: frozenset[tuple[Dim, Dim]] = frozenset()
+    # Queries and keys as the mask's own nodes count them, which is then as good as the true count.
+    lengths: tuple[Dim, Dim] | None = None
+    # Its level inside the band and outside, each where all flags hold and where not, if nothing else decides it.
+    cases: tuple[tuple[float, float], tuple[float, float]] | None = None
 
 
-def as_filter(step: ScoreChange, queries: Dim, keys: Dim, bottom_right: bool | None) -> KeyFilter | None:
+def as_filter(step: ScoreChange, frame: Frame, bottom_right: bool | None) -> KeyFilter | None:
     """What `step` does, if it only hides. Its band has the alignment `bottom_right`, unless that is None."""
     if step.fill is not None and not step.fill <= HIDDEN:
         return None
-    key_filter = _factor(step, queries, keys, bottom_right)
+    key_filter = _factor(step, frame, bottom_right)
     if key_filter is None and step.fill is not None:
         return KeyFilter(Band(), (step.term,), frozenset({step.fill}))
     return key_filter
@@ -104,10 +92,12 @@ def _innermost(term: Term) -> Term:
 
 
 def _after_cut(limit: Limit, cut: Cut) -> Limit:
+    own = limit.queries if cut.role == QUERY else limit.keys
+    if own != cut.whole and not is_never_one(own):
+        limit = limit._replace(needs=limit.needs | {(own, cut.whole)})
     if cut.role == QUERY:
-        return limit._replace(bound=limit.bound + cut.start, queries=cut.end - cut.start)
-    assert cut.role == KEY
-    return limit._replace(bound=limit.bound - cut.start, keys=cut.end - cut.start)
+        return limit._replace(bound=limit.bound + cut.start, queries=cut.length)
+    return limit._replace(bound=limit.bound - cut.start, keys=cut.length)
 
 
 def _unknowns(term: Term) -> dict[Limit | _Flag, NDArray[Any]] | None:
@@ -129,14 +119,15 @@ def possible_values(term: Term) -> list[float] | None:
     return [float(value) for value in _evaluate(term, dict(zip(found, settings.T, strict=True)).__getitem__).flat]
 
 
-def _factor(step: ScoreChange, queries: Dim, keys: Dim, bottom_right: bool | None) -> KeyFilter | None:
+def _factor(step: ScoreChange, frame: Frame, bottom_right: bool | None) -> KeyFilter | None:
     if (found := _unknowns(step.term)) is None:
         return None
     limits = [unknown for unknown in found if isinstance(unknown, Limit)]
     flags = [unknown for unknown in found if not isinstance(unknown, Limit)]
-    offsets = _in_order(limits, keys - queries)
-    if offsets is None or len(flags) > _MAX_FLAGS:
+    ordered = _in_order(limits, frame, bottom_right)
+    if ordered is None or len(flags) > _MAX_FLAGS:
         return None
+    offsets, needs = ordered
 
     # One row for each stretch of distances, which its last stands for, and one column for each setting of the flags.
     distances = np.array([*sorted(set(offsets)), OPEN])
@@ -155,45 +146,38 @@ def _factor(step: ScoreChange, queries: Dim, keys: Dim, bottom_right: bool | Non
     if visible.sum() != (last - first + 1) * 2 ** (len(flags) - len(required)):
         return None
     at = dict(zip(offsets, limits, strict=True))
-    # A mask of queries by queries also suits a cache, if there is one query: it is then broadcast over all keys.
-    may_spread = not isinstance(queries, int) and any(one.keys == one.queries == queries != keys for one in limits)
     before, end = at[distances[first - 1]] if first else None, at.get(distances[last])
-    band = _band(before, end, keys - queries, True if may_spread else bottom_right)
-    if band is None or (may_spread and (bottom_right is False or band.left != OPEN or band.right < 0)):
+    edges = [edge for edge in (before, end) if edge is not None]
+    if (fitted := fit(edges, frame, bottom_right, has_left=before is not None)) is None:
         return None
+    # The table has one distance for all limits, so none may be broadcast where another is not.
+    for one in limits:
+        needs |= one.needs | {(one.queries, (edges or limits)[0].queries), (one.keys, (edges or limits)[0].keys)}
     return KeyFilter(
-        band,
+        Band(-fitted.offsets[0] - 1 if before else OPEN, fitted.offsets[-1] if end else OPEN, fitted.bottom_right),
         tuple(cut(*flags[i]) if is_set else apply("Not", cut(*flags[i])) for i, is_set in required.items()),
         frozenset(table[~visible].tolist()),
+        frozenset(pair for pair in needs | fitted.needs if pair[0] != pair[1]),
+        fitted.lengths,
+        _cases(table, visible),
     )
 
 
-def _in_order(limits: Sequence[Limit], cached: Dim) -> Sequence[int] | None:
-    """A number for each limit that sorts them as their bounds, if these have the same order in every run."""
-    if (aligned := _align(limits, cached, None)) is not None:
-        return aligned[1]
+def _cases(table: NDArray[Any], visible: NDArray[Any]) -> tuple[tuple[float, float], tuple[float, float]] | None:
+    rows, columns = visible.any(1), visible.any(0)
+    levels = [set(table[np.ix_(r, c)].flat) or {-math.inf} for r in (rows, ~rows) for c in (columns, ~columns)]
+    if any(len(own) > 1 for own in levels):
+        return None
+    a, b, c, d = (float(own.pop()) for own in levels)
+    return (a, b), (c, d)
+
+
+def _in_order(
+    limits: Sequence[Limit], frame: Frame, bottom_right: bool | None
+) -> tuple[Sequence[int], frozenset[tuple[Dim, Dim]]] | None:
+    """A number for each limit that sorts them as their bounds, and what it takes for that order to hold."""
     bounds = [limit.bound for limit in limits]
-    if not all(at_most(a, b) or at_most(b, a) for a, b in itertools.combinations(bounds, 2)):
-        return None
-    return [sum(at_most(other, bound) for other in bounds) for bound in bounds]
-
-
-def _band(before: Limit | None, end: Limit | None, cached: Dim, bottom_right: bool | None) -> Band | None:
-    """The keys that are beyond one limit and within another."""
-    aligned = _align([edge for edge in (before, end) if edge is not None], cached, bottom_right)
-    if aligned is None:
-        return None
-    side, offsets = aligned
-    return Band(-offsets[0] - 1 if before else OPEN, offsets[-1] if end else OPEN, side if offsets else None)
-
-
-def _align(limits: Sequence[Limit], cached: Dim, bottom_right: bool | None) -> tuple[bool, tuple[int, ...]] | None:
-    """An alignment under which every limit is a fixed number of keys from the query's position, and those numbers."""
-    choices = [
-        (False, static(limit.bound for limit in limits)),
-        (True, static(limit.bound - cached for limit in limits)),
-        (True, static(limit.bound - (limit.keys - limit.queries) for limit in limits)),
-    ]
-    possible = [(side, offsets) for side, offsets in choices if offsets is not None and bottom_right in (None, side)]
-    # With static shapes either will do, and the one that makes the rule causal reads best.
-    return min(possible, key=lambda choice: max(choice[1], default=math.inf) != 0, default=None)
+    if all(at_most(a, b) or at_most(b, a) for a, b in itertools.combinations(bounds, 2)):
+        return [sum(at_most(other, bound) for other in bounds) for bound in bounds], frozenset()
+    fitted: Fit | None = fit(limits, frame, bottom_right, has_left=True)
+    return fitted and (fitted.offsets, fitted.needs)

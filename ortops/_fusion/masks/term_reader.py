@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -17,8 +17,9 @@ from ortops._fusion.graph.nodes import COMPARISONS, attribute, op_of, operand, o
 from ortops._fusion.graph.ramps import MAX_DEPTH, Ramps
 from ortops._fusion.graph.shape_rules import slice_bounds
 from ortops._fusion.graph.views import Part, View
+from ortops._fusion.masks.bands import Frame
 from ortops._fusion.masks.filters import ScoreChange, as_filter, possible_values
-from ortops._fusion.masks.terms import BOOL, KEY, QUERY, Cut, Term, apply, cut, limit, scalar
+from ortops._fusion.masks.terms import BOOL, KEY, QUERY, Cut, Line, Term, apply, cut, limit, scalar
 from ortops._operators.attention import OPEN
 
 # Scores and position biases are far smaller than this, and the constants that hide keys are larger.
@@ -36,6 +37,7 @@ class TermReader:
         self._facts, self._ramps = facts, Ramps(facts)
         self._terms: dict[tuple[ir.Value, View], Term] = {}
         self._moderate: dict[ir.Value, bool] = {}
+        self._ends: dict[tuple[ir.Value, int], Dim] = {}
 
     def operand(self, value: ir.Value, view: View, dtype: ir.DataType | None = None) -> Term:
         """The term of a value that is broadcast to scores seen as `view`. Its type is `dtype`, if not known better."""
@@ -108,7 +110,10 @@ class TermReader:
 
     def _input(self, value: ir.Value, view: View | None, depth: int) -> Term | None:
         dtype = self._facts.dtype(value)
-        return None if view is None or dtype is None else self._read(value, view, dtype, depth)
+        if view is None or dtype is None:
+            return None
+        # A node that takes no broadcast may still know a size by another symbol than its input does.
+        return self._read(value, views.before_broadcast(view, self._facts.shape(value)) or view, dtype, depth)
 
     def _meaning(self, value: ir.Value, view: View, dtype: ir.DataType, depth: int) -> Term | None:
         facts, node = self._facts, value.producer()
@@ -139,8 +144,8 @@ class TermReader:
             if (arg := self._input(argument, views.before_broadcast(view, facts.shape(argument)), depth)) is None:
                 return None
             args.append(arg)
-        rule = _comparison(op, args[0], args[1], view) if op in COMPARISONS else None
-        return rule or apply("Cast" if op == "CastLike" else op, *args, dtype=dtype)
+        limits = _comparison(op, args[0], args[1]) if op in COMPARISONS else None
+        return limits or apply("Cast" if op == "CastLike" else op, *args, dtype=dtype)
 
     def _ramp(self, value: ir.Value, view: View, dtype: ir.DataType) -> Term | None:
         ramp = self._ramps.of(value)
@@ -155,7 +160,8 @@ class TermReader:
                 if role not in steps:
                     return None
                 steps[role] = step
-        return Term("ramp", dtype, views.roles_of(view), data=(ramp.start, steps[QUERY], steps[KEY]))
+        lengths = frozenset((role, _sizes(view)[role]) for role, step in steps.items() if step != 0)
+        return Term("ramp", dtype, views.roles_of(view), data=Line(ramp.start, steps[QUERY], steps[KEY], lengths))
 
     def _slice(self, node: ir.Node, view: View, depth: int) -> Term | None:
         shape, cuts, wider = self._facts.shape(operand(node)), [], list(view)
@@ -167,8 +173,12 @@ class TermReader:
             role = _role(view, view[axis])
             if bounds is None or role not in (QUERY, KEY) or not at_most(0, bounds[0]) or shape[axis] == 1:
                 return None
+            # Each layer cuts the one mask to the length of its own cache.
+            self._facts.symbols.meet(self._ends.setdefault((operand(node), axis), bounds[1]), bounds[1])
             wider[axis] = (Part(role, shape[axis]),)
-            cuts.append(Cut(role, *bounds, (operand(node, 1), operand(node, 2), index)))
+            cuts.append(
+                Cut(role, bounds[0], shape[axis], _sizes(view)[role], (operand(node, 1), operand(node, 2), index))
+            )
         whole = self._input(operand(node), tuple(wider), depth)
         return whole and cut(whole, cuts)
 
@@ -190,7 +200,7 @@ class TermReader:
             if mask.dtype == BOOL
             else ScoreChange(mask)
         )
-        key_filter = as_filter(step, sizes[QUERY], new, bottom_right=False)
+        key_filter = as_filter(step, Frame(self._facts, sizes[QUERY], new), bottom_right=False)
         if (
             key_filter is None
             or key_filter.flags
@@ -200,7 +210,8 @@ class TermReader:
         ):
             return None
         hidden = scalar(not block.number if mask.dtype == BOOL else min(key_filter.levels), mask.dtype)
-        return apply("Where", limit(cached + key_filter.band.right, sizes[QUERY], sizes[KEY]), block, hidden)
+        shown = limit(cached + key_filter.band.right, sizes[QUERY], sizes[KEY], key_filter.needs)
+        return apply("Where", shown, block, hidden)
 
     def _triangle(self, node: ir.Node, view: View, depth: int) -> Term | None:
         diagonal = self._facts.sizes(optional_input(node, 1)) if optional_input(node, 1) else [0]
@@ -209,7 +220,8 @@ class TermReader:
             return None
         # The lower triangle is where `column - row - diagonal <= 0`.
         side, key_step = -1 if attribute(node, "upper", 1) else 1, 1 if roles[1] == KEY else -1
-        return apply("Where", _not_positive(-side * diagonal[0], side * key_step, view), data, scalar(0, data.dtype))
+        shown = _not_positive(-side * diagonal[0], side * key_step, _sizes(view))
+        return apply("Where", shown, data, scalar(0, data.dtype))
 
 
 def _has_bare_limit(term: Term) -> bool:
@@ -226,21 +238,20 @@ def _sizes(view: View) -> dict[str, Dim]:
     return {part.role: part.size for axis in view for part in axis}
 
 
-def _not_positive(start: Dim, sign: int, view: View) -> Term:
+def _not_positive(start: Dim, sign: int, sizes: Mapping[str, Dim]) -> Term:
     """True where `start + sign * (key - query) <= 0`."""
-    sizes = _sizes(view)
     if sign > 0:
         return limit(-start, sizes[QUERY], sizes[KEY])
     return apply("Not", limit(start - 1, sizes[QUERY], sizes[KEY]))
 
 
-def _linear(term: Term) -> tuple[Dim, Dim, Dim] | None:
+def _linear(term: Term) -> Line | None:
     if term.number is not None:
-        return (int(term.number), 0, 0) if term.number.is_integer() else None
+        return Line(int(term.number)) if term.number.is_integer() else None
     return term.core.data if term.core.op == "ramp" else None
 
 
-def _comparison(op: str, left: Term, right: Term, view: View) -> Term | None:
+def _comparison(op: str, left: Term, right: Term) -> Term | None:
     """A comparison that depends only on the distance from query to key, as limits."""
     if op == "Equal":
         for this, other in ((left, right), (right, left)):
@@ -248,24 +259,28 @@ def _comparison(op: str, left: Term, right: Term, view: View) -> Term | None:
                 return apply("Or", *(apply(op, factor, other) for factor in this.core.args))
             if other.number == 0 and this.core.op == "Add" and _cannot_cancel(this.core.args):
                 return apply("And", *(apply(op, summand, other) for summand in this.core.args))
-        sides = [_comparison(order, left, right, view) for order in ("LessOrEqual", "GreaterOrEqual")]
+        sides = [_comparison(order, left, right) for order in ("LessOrEqual", "GreaterOrEqual")]
         return apply("And", sides[0], sides[1]) if sides[0] and sides[1] else None
     if op.startswith("Greater"):
         left, right = right, left
     is_strict = not op.endswith("OrEqual")
     if right.core.op == "Abs" and left.core.op != "Abs":
-        opposite = _comparison("LessOrEqual" if is_strict else "Less", right, left, view)
+        opposite = _comparison("LessOrEqual" if is_strict else "Less", right, left)
         return opposite and apply("Not", opposite)
     is_absolute = left.core.op == "Abs"
     small, large = _linear(left.core.args[0] if is_absolute else left), _linear(right)
     if small is None or large is None:
         return None
+    lengths = dict(small.lengths | large.lengths)
+    if len(lengths) != len(small.lengths | large.lengths):
+        # One side could be 1 long and be broadcast.
+        return None
     limits = []
     for sign in (1, -1) if is_absolute else (1,):
-        start, by_query, by_key = (a * sign - b for a, b in zip(small, large, strict=True))
+        start, by_query, by_key = (a * sign - b for a, b in zip(small[:3], large[:3], strict=True))
         if (by_query, by_key) not in ((-1, 1), (1, -1)):
             return None
-        limits.append(_not_positive(start + int(is_strict), 1 if by_key == 1 else -1, view))
+        limits.append(_not_positive(start + int(is_strict), 1 if by_key == 1 else -1, lengths))
     return functools.reduce(functools.partial(apply, "And"), limits)
 
 

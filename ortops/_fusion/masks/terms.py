@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,9 +26,20 @@ class Limit(NamedTuple):
     """True where `key - query <= bound`."""
 
     bound: Dim
-    # The lengths as the mask's own nodes name them.
+    # The mask's own lengths. Each is that of the scores, or else 1 and broadcast.
     queries: Dim
     keys: Dim
+    # Pairs of sizes that must be equal for the mask to be this limit.
+    needs: frozenset[tuple[Dim, Dim]] = frozenset()
+
+
+class Line(NamedTuple):
+    """Positions: `start + by_query * query + by_key * key`, with the length of each axis along which they change."""
+
+    start: Dim
+    by_query: Dim = 0
+    by_key: Dim = 0
+    lengths: frozenset[tuple[str, Dim]] = frozenset()
 
 
 class Cut(NamedTuple):
@@ -36,7 +47,9 @@ class Cut(NamedTuple):
 
     role: str
     start: Dim
-    end: Dim
+    # The length of the axis before and after.
+    whole: Dim
+    length: Dim
     # The node's own bounds, as one-element vectors are made of them: its `starts`, its `ends`, and where in those.
     edges: tuple[ir.Value, ir.Value, int]
 
@@ -45,8 +58,8 @@ class Cut(NamedTuple):
 class Term:
     """`op` is an elementwise ONNX operator or `Identity`, or else one of these, with `data`:
 
-    "tensor" (nothing is known), "scalar" (an array), "array" (an array and its view), "ramp" (start, step by query,
-    step by key), "limit" (a `Limit`) and "cut" (a `Cut` of the one argument).
+    "tensor" (nothing is known), "scalar" (an array), "array" (an array and its view), "ramp" (a `Line`),
+    "limit" (a `Limit`) and "cut" (a `Cut` of the one argument).
     """
 
     op: str
@@ -82,8 +95,8 @@ def scalar(value: float, dtype: ir.DataType) -> Term:
         return Term("scalar", dtype, data=np.array(value).astype(dtype.numpy()))
 
 
-def limit(bound: Dim, queries: Dim, keys: Dim) -> Term:
-    return Term("limit", BOOL, frozenset((QUERY, KEY)), data=Limit(bound, queries, keys))
+def limit(bound: Dim, queries: Dim, keys: Dim, needs: frozenset[tuple[Dim, Dim]] = frozenset()) -> Term:
+    return Term("limit", BOOL, frozenset((QUERY, KEY)), data=Limit(bound, queries, keys, needs))
 
 
 def apply(op: str, *args: Term, dtype: ir.DataType | None = None) -> Term:
@@ -103,6 +116,10 @@ def apply(op: str, *args: Term, dtype: ir.DataType | None = None) -> Term:
         if (op, this.number) in (("And", 0), ("Or", 1)):
             return this
     return Term(op, dtype, frozenset().union(*(arg.roles for arg in args)), args)
+
+
+def all_of(flags: Iterable[Term]) -> Term:
+    return reduce(partial(apply, "And"), dict.fromkeys(flags), scalar(True, BOOL))
 
 
 def is_same(a: Term, b: Term) -> bool:

@@ -20,25 +20,26 @@ from ortops._fusion.masks.masking import SWALLOWS
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BOOL, KEY, Term, apply, is_same, scalar
 from ortops._fusion.rules.attention.attention import AttentionMatch
+from ortops._fusion.rules.attention.unfusable import why_quantized
 
 
 def read_scores(
-    facts: Facts, reader: TermReader, found: AttentionMatch, softmax: ir.Node, path: Sequence[ir.Value], view: View
+    facts: Facts, reader: TermReader, found: AttentionMatch, start: ir.Node, path: Sequence[ir.Value], view: View
 ) -> tuple[ir.Node, View]:
-    """Walk from the softmax back to the product, and return that with the view of its output.
+    """Walk from `start`, which normalises the scores, back to the product. Return that with the view of its output.
 
     What is met on the way is multiplied by the scales that come after it.
     """
-    if op_of(path[-1].producer()) in INTEGER_PRODUCTS:
-        raise NearMissError("its products are quantized")
-    scale, user, floor = 1.0, softmax, None
+    if (first := path[-1].producer()) is not None and op_of(first) in INTEGER_PRODUCTS:
+        raise NearMissError(why_quantized(first))
+    scale, user, floor = 1.0, start, None
     for value, before in zip(path, [*path[1:], None], strict=True):
         node = value.producer()
         assert node is not None
-        if only_reader(value) is not user and not _subtracts_row_maximum(facts, user):
+        if only_reader(value) is not user and not subtracts_row_maximum(facts, user):
             raise NearMissError("its scores are also used elsewhere")
         user, op, dtype = node, op_of(node), facts.dtype(value)
-        if _subtracts_row_maximum(facts, node):
+        if subtracts_row_maximum(facts, node):
             if found.steps or found.factors or "softcap" in found.attributes or [p.role for p in view[-1]] != [KEY]:
                 raise NearMissError("its scores are shifted by their maximum before they are complete")
             continue
@@ -79,7 +80,7 @@ def read_scores(
     return user, view
 
 
-def _subtracts_row_maximum(facts: Facts, node: ir.Node) -> bool:
+def subtracts_row_maximum(facts: Facts, node: ir.Node) -> bool:
     """Whether this is `x - x.max(-1, keepdims=True)`, which a softmax does not notice, and nothing else reads `x`."""
     maximum = operand(node, 1).producer() if op_of(node) == "Sub" else None
     if maximum is None or op_of(maximum) != "ReduceMax" or only_reader(maximum.outputs[0]) is not node:

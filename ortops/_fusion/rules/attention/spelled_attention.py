@@ -21,14 +21,15 @@ from ortops._fusion.graph.shape_rules import product_labels
 from ortops._fusion.graph.views import Part, View
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY, WIDTH
-from ortops._fusion.rules.attention import attention, operands
-from ortops._fusion.rules.attention.attention import AttentionMatch
+from ortops._fusion.rules.attention import attention, operands, sinks
+from ortops._fusion.rules.attention.attention import AttentionMatch, Plan
 from ortops._fusion.rules.attention.scores import (
     read_scores,
     zeroes_hidden_keys,
     zeroes_hidden_rows,
 )
-from ortops._fusion.rules.attention.unfusable import is_weight
+from ortops._fusion.rules.attention.sinks import Normalisation
+from ortops._fusion.rules.attention.unfusable import is_weight, why_quantized
 
 _PRODUCTS = FLOAT_PRODUCTS + INTEGER_PRODUCTS
 # Nodes that the search follows from a softmax to a product. Those that cannot be fused are followed to say so.
@@ -49,25 +50,12 @@ _LONGEST_PATH = 24
 
 
 def fuse(editor: Editor, softmax: ir.Node) -> None:
-    paths = list(_paths(editor.facts, operand(softmax), set()))
-    if not paths:
-        return
-    reader = editor.analysis(TermReader)
-    with editor.attempt("Attention", softmax) as g:
-        shape = g.facts.shape(operand(softmax))
-        if shape is None or len(shape) < 2:
-            raise NearMissError("the rank of its scores is unknown or below 2")
-        if not is_over_last_axis(g.facts, softmax):
-            raise NearMissError("its softmax is over another axis than the keys")
-        misses, matches = [], []
-        for path in paths:
-            try:
-                matches.append(_best_frame(g.facts, reader, softmax, path, shape))
-            except NearMissError as miss:
-                misses.append(miss)
-        if not matches:
-            raise misses[0]
-        _write(g, reader, matches[0])
+    normalisation = sinks.around(editor.facts, softmax)
+    if paths := list(_paths(editor.facts, normalisation.scores, set())):
+        reader = editor.analysis(TermReader)
+        with editor.attempt("Attention", softmax) as g:
+            match = _match(g.facts, reader, softmax, normalisation, paths)
+            _rewrite(g, match, attention.check(g.facts, match.found, reader))
 
 
 @dataclass
@@ -76,16 +64,32 @@ class _Match:
     dropout: ir.Node | None
 
 
-def _write(g: Edit, reader: TermReader, match: _Match) -> None:
+def _match(
+    facts: Facts, reader: TermReader, softmax: ir.Node, normalisation: Normalisation, paths: list[list[ir.Value]]
+) -> _Match:
+    """The attention along the first of `paths` that is one."""
+    shape = facts.shape(normalisation.scores)
+    if shape is None or len(shape) < 2:
+        raise NearMissError("the rank of its scores is unknown or below 2")
+    if not is_over_last_axis(facts, softmax):
+        raise NearMissError("its softmax is over another axis than the keys")
+    misses = []
+    for path in paths:
+        try:
+            return _best_frame(facts, reader, normalisation, path, shape)
+        except NearMissError as miss:
+            misses.append(miss)
+    raise misses[0]
+
+
+def _rewrite(g: Edit, match: _Match, plan: Plan) -> None:
     found = match.found
-    if found.scale != 1:
-        g.absorbed.append("scale")
-    if "softcap" in found.attributes:
-        g.absorbed.append("softcap")
+    taken = {"scale": found.scale != 1, "softcap": "softcap" in found.attributes, "sinks": found.sinks is not None}
+    g.absorbed += [name for name, is_taken in taken.items() if is_taken]
     if match.dropout is not None:
         found.inputs["seed"] = dropout.fresh_seed(g, match.dropout)
-        found.attributes["dropout_p"], found.may_average = dropout.rate(g.facts, match.dropout), False
-    attention.write(g, found, reader)
+        found.attributes["dropout_p"] = dropout.rate(g.facts, match.dropout)
+    attention.rewrite(g, found, plan)
 
 
 def _paths(facts: Facts, value: ir.Value, seen: set[ir.Value], length: int = 0) -> Iterator[list[ir.Value]]:
@@ -101,7 +105,9 @@ def _paths(facts: Facts, value: ir.Value, seen: set[ir.Value], length: int = 0) 
             yield from ([value, *path] for path in _paths(facts, operand(node, index), seen, length + 1))
 
 
-def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[ir.Value], shape: Shape) -> _Match:
+def _best_frame(
+    facts: Facts, reader: TermReader, normalisation: Normalisation, path: list[ir.Value], shape: Shape
+) -> _Match:
     """The leading axes of the scores can be parted into batch and heads in several ways. Take the best."""
     total = product(shape[:-2])
 
@@ -110,9 +116,15 @@ def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[i
         view = views.regroup(views.named(sizes, sizes.values()), shape)
         if view is None:
             raise NearMissError("its scores cannot be parted into batch and heads")
-        found = AttentionMatch(sizes, [], [], [], [], inner=list(path))
-        _read_product(facts, found, *read_scores(facts, reader, found, softmax, path, view))
-        return _Match(found, _read_values(facts, reader, found, softmax.outputs[0], view))
+        found = AttentionMatch(sizes, [], [], [], [], inner=[*path, *normalisation.inner])
+        if normalisation.sinks is not None:
+            found.sinks = sinks.read(reader, normalisation.sinks, view)
+        _read_product(facts, found, *read_scores(facts, reader, found, normalisation.first, path, view))
+        # With sinks, the probabilities may know a size by the symbol of either.
+        seen = views.before_broadcast(view, facts.shape(normalisation.probabilities)) or view
+        active = _read_values(facts, reader, found, normalisation.probabilities, seen)
+        found.may_average = active is None and found.sinks is None
+        return _Match(found, active)
 
     if len(shape) == 4:
         return match(shape[1])
@@ -132,7 +144,7 @@ def _best_frame(facts: Facts, reader: TermReader, softmax: ir.Node, path: list[i
 
 def _labels(facts: Facts, node: ir.Node) -> tuple[list[str], list[str], list[str]]:
     if op_of(node) in INTEGER_PRODUCTS:
-        raise NearMissError("its products are quantized")
+        raise NearMissError(why_quantized(node))
     labels = product_labels(facts, node)
     if labels is None or any(len(set(names)) < len(names) for names in labels):
         raise NearMissError(f"the axes of its {node.op_type} are unknown or repeated")
@@ -208,5 +220,9 @@ def _read_values(
     if axes.keys() - set(summed) != set(result):
         raise NearMissError(f"{label(node)} sums over more than the keys")
     found.value = operands.upstream(facts, values, seen, through_scales=False)
-    found.result = operands.downstream(facts, node.outputs[0], tuple(axes[name] for name in result))
+    # The values may be what decides a size.
+    whole = views.before_broadcast(tuple(axes[name] for name in result), facts.shape(node.outputs[0]))
+    if whole is None:
+        raise NearMissError("its values may have more heads or batches than its scores")
+    found.result = operands.downstream(facts, node.outputs[0], whole)
     return active

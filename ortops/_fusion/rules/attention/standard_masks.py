@@ -16,7 +16,8 @@ from ortops._fusion.graph.dims import Dim, at_most, static
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import attribute, operand, optional_input
 from ortops._fusion.masks import terms
-from ortops._fusion.masks.filters import Band, ScoreChange, possible_values
+from ortops._fusion.masks.bands import Band
+from ortops._fusion.masks.filters import ScoreChange, possible_values
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BOOL, KEY, QUERY, Term, apply, scalar
 from ortops._fusion.rules.attention.attention import AttentionMatch
@@ -54,10 +55,11 @@ def read(g: Edit, reader: TermReader, node: ir.Node, found: AttentionMatch, new_
     else:
         shown = _after_any_cache(g, node, found, band, past)
     if shown is not None:
-        found.steps.append(ScoreChange(_term(g, reader, shown, found), -math.inf))
+        found.steps.append(ScoreChange(term_of(g, reader, shown, found), -math.inf))
 
 
-def _term(g: Edit, reader: TermReader, value: ir.Value, found: AttentionMatch, keys: Dim | None = None) -> Term:
+def term_of(g: Edit, reader: TermReader, value: ir.Value, found: AttentionMatch, keys: Dim | None = None) -> Term:
+    """The term of a tensor that is broadcast to the scores, or to their first `keys`."""
     sizes = {**found.sizes, KEY: found.sizes[KEY] if keys is None else keys}
     g.settle()
     return reader.operand(value, views.named(sizes, sizes.values()))
@@ -73,11 +75,11 @@ def _mask(g: Edit, reader: TermReader, node: ir.Node, mask: ir.Value, found: Att
     hides = float(dtype.min) if dtype != BOOL and has_kernel(g.facts, node) else -math.inf
     length = shape[-1] if shape else keys
     if length == keys:
-        term = _term(g, reader, mask, found)
+        term = term_of(g, reader, mask, found)
     elif g.facts.opset(node) >= 24:
-        term = _padded(g, reader, node, _term(g, reader, mask, found, length), found, length, hides)
+        term = _padded(g, reader, node, term_of(g, reader, mask, found, length), found, length, hides)
     elif static((length, keys)) is None:
-        term = _term(g, reader, mask, found)
+        term = term_of(g, reader, mask, found)
     else:
         raise NearMissError("its mask is not as long as its keys, which runtimes read differently at opset 23")
     if term.dtype == BOOL:
@@ -96,9 +98,12 @@ def _padded(
 ) -> Term:
     """From opset 24, the keys beyond the end of a mask are hidden, even if it has length 1 and could be broadcast."""
     keys, near = found.sizes[KEY], [found.query[0].value, found.key[0].value, operand(node, _MASK)]
-    if term.has_limit and not isinstance(length, int) and not isinstance(keys - length, int):
-        # Padding would hide the band in it, which holds for a mask that is as long as the keys.
-        return _term(g, reader, operand(node, _MASK), found)
+    # The kernel refuses a short mask. Elsewhere one is rare, and padding it would hide the band in it.
+    is_expected_whole = term.has_limit or (has_kernel(g.facts, node) and optional_input(node, _LENGTHS) is None)
+    is_open = not isinstance(length, int) and not isinstance(keys - length, int)
+    if is_expected_whole and is_open and g.facts.is_measurable(keys - length, node.graph):
+        g.check(length, keys, "the mask of an Attention must be as long as its keys, cache included")
+        return term_of(g, reader, operand(node, _MASK), found)
     if term.dtype != BOOL and all(level == 0 or level <= hides for level in possible_values(term) or [1]):
         term = apply("Equal", apply("Cast", term, dtype=_FLOAT), scalar(0, _FLOAT))
     elif term.dtype == ir.DataType.BFLOAT16:
@@ -113,14 +118,15 @@ def _padded(
         fill = g.constant(scalar(False if term.dtype == BOOL else -math.inf, term.dtype).data)
         return g.Pad(value, g.Concat([0] * 7, g.Sub(g.sizes([keys], near), own), axis=0), fill)
 
-    return _term(g, reader, g.once(("padded", operand(node, _MASK), hides, *found.sizes.values()), build), found)
+    return term_of(g, reader, g.once(("padded", operand(node, _MASK), hides, *found.sizes.values()), build), found)
 
 
 def _after_cache(g: Edit, node: ir.Node, band: Band, new_keys: Dim, queries: Dim) -> Band | None:
     """The standard counts positions from the end of the cache, and our node from the end of the keys."""
-    extra = new_keys - queries
+    extra = g.facts.likely(new_keys) - g.facts.likely(queries)
     if not isinstance(extra, int) or (extra > 0 and not at_most(2, queries) and has_kernel(g.facts, node)):
         return None
+    g.require(new_keys, queries + extra, "the new keys of a causal Attention must go with its queries")
     left, right, _ = band
     return Band(left if left == OPEN else left + extra, right if right == OPEN else right - extra, bottom_right=True)
 
@@ -135,7 +141,7 @@ def _after_any_cache(g: Edit, node: ir.Node, found: AttentionMatch, band: Band, 
         if is_kernel:
             # The kernel shows all keys to a lone query behind a cache.
             first = g.Where(g.And(g.Equal(queries, 1), g.Greater(first, 0)), keys, first)
-        return _in_band(g, band, first, queries, keys)
+        return in_band(g, band, first, queries, keys)
 
     cached = (g.facts.shape(past) or (past,) * 4)[2]
     return g.once(("after cache", band, is_kernel, cached, found.sizes[QUERY], found.sizes[KEY]), build)
@@ -152,14 +158,14 @@ def _within_lengths(g: Edit, found: AttentionMatch, band: Band, lengths: ir.Valu
     def build() -> ir.Value:
         queries, keys = (g.Squeeze(g.sizes([found.sizes[role]], near)) for role in (QUERY, KEY))
         ends = g.Unsqueeze(lengths, [1, 2, 3])
-        parts = [] if band == Band() else [_in_band(g, band, g.Sub(ends, queries), queries, keys)]
+        parts = [] if band == Band() else [in_band(g, band, g.Sub(ends, queries), queries, keys)]
         parts += [] if band.right == 0 else [g.Less(g.Range(0, keys, 1), ends)]
         return g.And(*parts) if len(parts) == 2 else parts[0]
 
     return g.once(("within lengths", band, lengths, found.sizes[QUERY], found.sizes[KEY]), build)
 
 
-def _in_band(g: Edit, band: Band, first: ir.Value, queries: ir.Value, keys: ir.Value) -> ir.Value:
+def in_band(g: Edit, band: Band, first: ir.Value, queries: ir.Value, keys: ir.Value) -> ir.Value:
     """`first` is the position of the first query. Only the comparisons are as large as the scores, and are bools."""
     position, key = g.Add(g.Unsqueeze(g.Range(0, queries, 1), [1]), first), g.Range(0, keys, 1)
     sides = [] if band.left == OPEN else [g.GreaterOrEqual(key, g.Sub(position, band.left))]

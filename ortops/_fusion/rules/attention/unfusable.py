@@ -14,9 +14,9 @@ from ortops._fusion.graph.nodes import label, op_of, operand, operands, readers,
 from ortops._fusion.graph.products import FLOAT_PRODUCTS, INTEGER_PRODUCTS, matrices_of
 
 _RUNTIME_ATTENTION = (
-    "Attention MultiHeadAttention GroupQueryAttention PackedAttention PackedMultiHeadAttention DecoderAttention "
+    "PackedAttention PackedMultiHeadAttention DecoderAttention "
     "DecoderMaskedSelfAttention DecoderMaskedMultiHeadAttention LongformerAttention PagedAttention SparseAttention "
-    "DynamicSparseAttention SparsePagedAttention QAttention QOrderedAttention QOrderedLongformerAttention"
+    "DynamicSparseAttention SparsePagedAttention QOrderedAttention QOrderedLongformerAttention"
 )
 _GEMMS = ("Gemm", "com.microsoft::FusedGemm", "com.microsoft::QGemm")
 _PRODUCTS = (*FLOAT_PRODUCTS, *INTEGER_PRODUCTS, *_GEMMS)
@@ -26,11 +26,20 @@ _MOST_STEPS = 12
 
 
 def runtime_attention(editor: Editor, node: ir.Node) -> None:
-    reason = (
-        f"it is ONNX Runtime's own {op_of(node)} already, which fuse does not rewrite; "
-        "fuse an export that has not been optimised"
-    )
+    reason = f"it is ONNX Runtime's own {op_of(node)}, which ortops does not model"
     editor.near_misses.append(NearMiss("Attention", label(node), reason))
+
+
+def cached_attention(editor: Editor, node: ir.Node) -> None:
+    reason = f"it is ONNX Runtime's own {op_of(node)}, which can extend a shared cache in place and ours cannot"
+    editor.near_misses.append(NearMiss("Attention", label(node), reason))
+
+
+def why_quantized(product: ir.Node) -> str:
+    """The reason for a product of integers. An option can undo the quantization only where the graph itself does it."""
+    is_dynamic = op_of(matrices_of(product)[1].producer()) == "DynamicQuantizeLinear"
+    cure = "; either of the options unpad and precision would take them in float32" if is_dynamic else ""
+    return f"its products are quantized ({product.op_type}){cure}"
 
 
 def softmax(editor: Editor, node: ir.Node) -> None:
@@ -45,7 +54,7 @@ def softmax(editor: Editor, node: ir.Node) -> None:
         return
     *between, product = before
     if op_of(product) in INTEGER_PRODUCTS:
-        reason = "its products are quantized"
+        reason = why_quantized(product)
     elif op_of(node) != "Softmax":
         reason = f"its softmax is a {op_of(node)}"
     elif op_of(product) in _GEMMS:
@@ -88,5 +97,6 @@ def is_weight(facts: Facts, value: ir.Value) -> bool:
 
 RULES: dict[str, tuple[Callable[[Editor, ir.Node], None], ...]] = {
     **dict.fromkeys((f"com.microsoft::{name}" for name in _RUNTIME_ATTENTION.split()), (runtime_attention,)),
+    "com.microsoft::GroupQueryAttention": (cached_attention,),
     **dict.fromkeys(("com.microsoft::QLinearSoftmax", "com.microsoft::BiasSoftmax"), (softmax,)),
 }

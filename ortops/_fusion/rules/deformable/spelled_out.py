@@ -7,6 +7,7 @@ rule looks for the tensors from which all levels were cut, and where it finds no
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -39,7 +40,8 @@ def fuse_weighted_sum(editor: Editor, total: ir.Node) -> None:
         pieces = operands(maker) if maker is not None and op_of(maker) == "Concat" else [samples]
         if all(is_sampler(editor.facts, _maker(editor.facts, piece)) for piece in pieces):
             with editor.attempt(OPERATOR, total) as g:
-                _fuse(g, total, weighting, samples, weights)
+                match = _match(g.facts, total, weighting, samples, weights)
+                _rewrite(g, match, _checked_points(match.levels))
             return
 
 
@@ -50,23 +52,41 @@ def _maker(facts: Facts, value: ir.Value) -> ir.Node | None:
     return node
 
 
-def _fuse(g: Edit, total: ir.Node, weighting: ir.Node, samples: ir.Value, weights: ir.Value) -> None:
-    facts = g.facts
+class _Match(NamedTuple):
+    total: ir.Node
+    sum_view: View
+    weighting: ir.Node
+    levels: list[Level]
+    # For each level, or for all at once, the tensors from which an input was made.
+    images: list[list[Source]]
+    grids: list[list[Source]]
+    shares: list[list[Source]]
+
+
+def _match(facts: Facts, total: ir.Node, weighting: ir.Node, samples: ir.Value, weights: ir.Value) -> _Match:
     levels, samples_view = _read_levels(facts, samples)
     weights_views = _weights_views(facts, weights, samples_view)
     product_view = layout.regroup(samples_view, facts.shape(weighting.outputs[0]))
     sum_view = _summed(facts, total, _follow(facts, weighting.outputs[0], product_view, operand(total)))
+    images = [layout.trace(facts, level.image, level.image_view, "pixel") for level in levels]
+    grids = [layout.trace(facts, one.grid, one.grid_view, "point", scaled=not one.is_discrete) for one in levels]
+    shares = [max((layout.trace(facts, weights, view, "point") for view in weights_views), key=len)]
+    return _Match(total, sum_view, weighting, levels, images, grids, shares)
+
+
+def _checked_points(levels: Sequence[Level]) -> tuple[int, ...]:
+    """The number of points of each level, if one node can sample them all."""
     points = static(extent(level.grid_view, "point") for level in levels)
     if points is None:
         raise NearMissError("its number of points is not fixed")
     if len({level.is_discrete for level in levels}) > 1:
         raise NearMissError("its levels are not all sampled in the same way")
-    is_discrete = levels[0].is_discrete
+    return points
 
-    images = [layout.trace(facts, level.image, level.image_view, "pixel") for level in levels]
-    grids = [layout.trace(facts, level.grid, level.grid_view, "point", scaled=not is_discrete) for level in levels]
-    shares = [max((layout.trace(facts, weights, view, "point") for view in weights_views), key=len)]
-    traces = [*images, *grids, *shares]
+
+def _rewrite(g: Edit, match: _Match, points: tuple[int, ...]) -> None:
+    total, sum_view, weighting, levels, images, grids, shares = match
+    traces, is_discrete = [*images, *grids, *shares], levels[0].is_discrete
     heads = layout.count_heads([*traces, [Source(total.outputs[0], sum_view)]])
     value = _join(g, images, heads, _VALUE, "pixel")
     locations = _join(g, grids, heads, _LOCATIONS, "point", usual=(1, 0) if is_discrete else (2, -1))
