@@ -12,10 +12,10 @@ PLUGIN = "MultiscaleDeformableAttnPlugin_TRT"
 VENDORS = ["npu.MultiScaleDeformableAttn", "mmdeploy.MMCVMultiScaleDeformableAttention", PLUGIN, f"nvidia.{PLUGIN}"]
 
 
-def by_the_formula(value, locations, weights):
+def by_the_formula(value, locations, weights, shapes=SHAPES, starts=STARTS):
     output = np.zeros((*weights.shape[:3], value.shape[3]))
     for b, q, h, level, p in np.ndindex(weights.shape):
-        (height, width), start = SHAPES[level], STARTS[level]
+        (height, width), start = shapes[level], starts[level]
         x, y = locations[b, q, h, level, p] * (width, height) - 0.5
         for row, column in np.ndindex(height, width):
             share = max(0, 1 - abs(x - column)) * max(0, 1 - abs(y - row))

@@ -12,9 +12,11 @@ import pytest
 
 import ortops
 from tests.files.models import encoder
+from tests.fusion import vendor_graphs
 from tests.fusion.deformable_modules import Spelling, export
 from tests.fusion.graphs import POSITIONS, PRODUCT, QKV, WEIGHTED, assert_close, feeds_for, graph, session
 from tests.fusion.mutations import MUTATIONS
+from tests.fusion.test_deformable_nodes import PLUGIN, by_the_formula
 
 SEEDS = [pytest.param(range(30), id="few"), pytest.param(range(30, 500), id="many", marks=pytest.mark.large)]
 SIZES = {"B": 4, "S": 6, "T": 6, "batch": 2, "length": 5, "queries": 5}
@@ -58,7 +60,10 @@ MODELS = {
         shapes=[[3, 5], [2, 2]],
         starts=[0, 15],
     ),
+    "optimised encoder": vendor_graphs.encoder,
+    "optimised encoder with options": vendor_graphs.encoder,
 }
+OPTIONS = {"optimised encoder with options": {"precision": "float32"}}
 
 
 @functools.cache
@@ -80,6 +85,28 @@ def _mutant(name, seed):
     return model
 
 
+def _run_with_plugin(model, feeds, options):
+    """No CPU runtime has the plugin, which is the last node. So the runtime gives its inputs, and NumPy its output."""
+    probe, plugin = onnx.load_from_string(model.SerializeToString()), model.graph.node[-1]
+    (output,) = plugin.output
+    wanted = [value.name for value in model.graph.output]
+    names = [name for name in dict.fromkeys((*wanted, *plugin.input)) if name != output]
+    del probe.graph.node[-1], probe.graph.output[:]
+    probe.graph.node.extend(onnx.helper.make_node("Identity", [name], [f"{name} probed"]) for name in names)
+    probe.graph.output.extend(onnx.ValueInfoProto(name=f"{name} probed") for name in names)
+    results = onnxruntime.InferenceSession(probe.SerializeToString(), options).run(None, feeds)
+    known = dict(zip(names, results, strict=True))
+    value, shapes, starts, locations, weights = (known[name] for name in plugin.input)
+    (batch, _, heads, levels, _), ends = weights.shape, starts + shapes.prod(1)
+    is_typed = {a.dtype.name for a in (value, locations, weights)} == {"float32"} and ends.dtype.kind == "i"
+    fits = locations.shape == (*weights.shape, 2) and value.shape[::2] == (batch, heads) and value.ndim == 4
+    has_levels = shapes.shape == (levels, 2) and starts.shape == (levels,) and shapes.min() > 0
+    if not (is_typed and fits and has_levels and starts.min() >= 0 and ends.max() <= value.shape[1]):
+        raise ValueError("the plugin takes no such inputs")
+    known[output] = by_the_formula(value, locations, weights, shapes, starts)
+    return (feeds, [known[name] for name in wanted]) if np.isfinite(locations).all() else None
+
+
 def _run_as_it_is(model):
     """Inputs and outputs, or None if the model is broken. The optimiser is off: it hides faults, and has its own."""
     options = onnxruntime.SessionOptions()
@@ -90,6 +117,8 @@ def _run_as_it_is(model):
         feeds = feeds_for(model, SIZES)
         if "input_ids" in feeds:
             feeds["attention_mask"] = np.abs(feeds["attention_mask"]).clip(0, 1)
+        if model.graph.node[-1].op_type == PLUGIN:
+            return _run_with_plugin(model, feeds, options)
         probe, count = onnx.load_from_string(model.SerializeToString()), len(model.graph.output)
         for node in model.graph.node:
             if node.op_type == "GridSample":
@@ -103,10 +132,10 @@ def _run_as_it_is(model):
     return (feeds, results[:count]) if all(np.isfinite(probed).all() for probed in results[count:]) else None
 
 
-def _outcome(model):
+def _outcome(model, options):
     reference = _run_as_it_is(model)
     try:
-        fused, report = ortops.fuse(model)
+        fused, report = ortops.fuse(model, **options)
     except ValueError as error:
         message = str(error)
     else:
@@ -132,10 +161,10 @@ def test_a_mutant_is_refused_clearly_or_keeps_its_results(name, seeds, deadline)
     for seed in seeds:
         deadline(20)
         try:
-            outcomes[_outcome(_mutant(name, seed))] += 1
+            outcomes[_outcome(_mutant(name, seed), OPTIONS.get(name, {}))] += 1
         except BaseException as error:
             error.add_note(f"with the seed {seed}")
             raise
     assert outcomes["refused"] + outcomes["broken"]
-    # No runtime loads a vendor's node, and our own has little left to take in.
-    assert outcomes["fused"] or name in ("vendor node", "our node")
+    # Our own node has little left to take in.
+    assert outcomes["fused"] or name == "our node"

@@ -10,7 +10,7 @@ from ortops._fusion.passes.finishing import add_bodies
 from ortops._fusion.passes.normalising import fold_back, normalise, normalise_layers
 from ortops._options import Options
 from tests.fusion.graphs import QKV, SIZES, assert_close, assert_same_results, feeds_for, is_left_alone, session
-from tests.fusion.vendor_graphs import TOKENS, levels, vendor_graph, vendor_operators
+from tests.fusion.vendor_graphs import LENGTHS, RAW, TOKENS, encoder, levels, vendor_graph, vendor_operators
 
 PADDED = f"{TOKENS}, int64[B,S] real"
 VECTORS = dict.fromkeys(("gain", "shift", "bias"), (32,))
@@ -155,13 +155,12 @@ def test_an_attribute_that_is_not_modelled_keeps_its_node(body, attribute):
     assert any(f"does not model the attribute {attribute} of" in miss.reason for miss in report.near_misses)
 
 
+LEFT, RIGHT = "{y}a, {y}as, {y}az = DynamicQuantizeLinear({a}) ", "{y}b, {y}bs, {y}bz = DynamicQuantizeLinear({b}) "
+SCALED = " {y}f = Cast<to=1>({y}i) {y}s = Mul({y}as, {y}bs) {y} = Mul({y}f, {y}s)"
 INTEGER_PRODUCTS = {
-    "MatMulInteger": """{y}a, {y}as, {y}az = DynamicQuantizeLinear({a}) {y}b, {y}bs, {y}bz = DynamicQuantizeLinear({b})
-        {y}i = MatMulInteger({y}a, {y}b, {y}az, {y}bz) {y}f = Cast<to=1>({y}i) {y}s = Mul({y}as, {y}bs) {y} = Mul({y}f, {y}s)""",
-    "MatMulIntegerToFloat": """{y}a, {y}as, {y}az = DynamicQuantizeLinear({a}) {y}b, {y}bs, {y}bz = DynamicQuantizeLinear({b})
-        {y} = ms.MatMulIntegerToFloat({y}a, {y}b, {y}as, {y}bs, {y}az, {y}bz)""",
-    "DynamicQuantizeMatMul": """{y}b, {y}bs, {y}bz = DynamicQuantizeLinear({b})
-        {y} = ms.DynamicQuantizeMatMul({a}, {y}b, {y}bs, {y}bz)""",
+    "MatMulInteger": LEFT + RIGHT + "{y}i = MatMulInteger({y}a, {y}b, {y}az, {y}bz)" + SCALED,
+    "MatMulIntegerToFloat": LEFT + RIGHT + "{y} = ms.MatMulIntegerToFloat({y}a, {y}b, {y}as, {y}bs, {y}az, {y}bz)",
+    "DynamicQuantizeMatMul": RIGHT + "{y} = ms.DynamicQuantizeMatMul({a}, {y}b, {y}bs, {y}bz)",
 }
 
 
@@ -188,4 +187,45 @@ def test_integer_products_stay_where_attention_does_not_fuse(name):
     fused, report = ortops.fuse(model, precision="float32")
     assert [node.op_type for node in fused.graph.node].count("MatMulInteger") == 2
     assert not any("noise" in note for note in report.notes)
+    _assert_alike(model, fused)
+
+
+@pytest.mark.parametrize("mask", [RAW, LENGTHS], ids=["raw", "lengths"])
+@pytest.mark.parametrize(
+    "options", [{}, {"unpad": True}, {"precision": "float32"}, {"unpad": True, "precision": "float32"}]
+)
+def test_the_options_reach_an_optimised_encoder(mask, options):
+    model = encoder(mask)
+    fused, report = ortops.fuse(model, **options)
+    onnx.checker.check_model(fused)
+    assert ("UnpaddedAttention" in report.counts) == ("unpad" in options)
+    assert ({"QueryKeyValue", "FeedForward"} <= report.counts.keys()) == ("precision" in options)
+    kept = [] if "precision" in options else ["BiasGelu"] + ["EmbedLayerNormalization"] * (not options)
+    assert vendor_operators(fused) == kept
+    # Padding on the right, on the left and with holes.
+    feeds = feeds_for(model, {"B": 3, "S": 7})
+    (expected,), (actual,) = session(model).run(None, feeds), session(fused, ortops.InferenceSession).run(None, feeds)
+    assert_close(
+        actual, expected * feeds["real"][..., None].astype(np.float32) if "unpad" in options else expected, 1e-5
+    )
+
+
+def test_a_decoder_keeps_its_own_attention():
+    body = """h, , , total = ms.SkipSimplifiedLayerNormalization(x, x, gain) packed = MatMul(h, w)
+        mixed, all_k, all_v = ms.GroupQueryAttention<num_heads=2, kv_num_heads=1>(packed, , , k, v, last, length)
+        merged = MatMul(mixed, out) y = ms.SkipSimplifiedLayerNormalization(merged, total, gain)"""
+    inputs = f"{TOKENS}, float[B,1,T,16] k, float[B,1,T,16] v"
+    outputs = "float[?,?,?] y, float[?,?,?,?] all_k, float[?,?,?,?] all_v"
+    counts = {"last": np.array([4], np.int32), "length": np.int32(5)}
+    model = vendor_graph(body, inputs, outputs, w=(32, 64), out=(32, 32), **VECTORS, **counts)
+    fused, report = ortops.fuse(model, precision="float32")
+    assert vendor_operators(fused) == ["GroupQueryAttention"]
+    assert report.counts["Linear"] == 2
+    _assert_alike(model, fused, [feeds_for(model, {"B": 1, "S": 1, "T": 4})])
+
+
+def test_a_gelu_that_no_layer_takes_stays_one_node_at_an_old_opset():
+    model = vendor_graph("y = ms.FastGelu(x, bias)", opset=11, **VECTORS)
+    fused, _ = ortops.fuse(model, precision="int8")
+    assert [node.op_type for node in fused.graph.node] == ["FastGelu"]
     _assert_alike(model, fused)

@@ -85,7 +85,7 @@ def test_quantized_projections_stay_quantized(dtype, columns):
         y = ms.QAttention<num_heads=2, mask_filter_value=LOWEST>(xq, w, b, xs, ws, mask, xz, wz)"""
     scales = np.random.default_rng(0).uniform(1e-3, 4e-3, columns).astype(np.float32)
     weights = {"w": levels(32, 96, dtype=dtype), "ws": scales, "wz": levels(*columns, dtype=dtype)}
-    assert fires(vendor_graph(body, PADDED, b=(96,), **weights)).operators.count("MatMulInteger") == 3
+    assert fires(vendor_graph(body, PADDED, b=(96,), **weights)).operators.count("MatMulIntegerToFloat") == 3
 
 
 @pytest.mark.parametrize("causal", [0, 1])

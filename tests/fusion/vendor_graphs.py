@@ -36,7 +36,8 @@ def vendor_operators(model):
 
 def encoder(mask=LENGTHS):
     """One layer of BERT, as `onnxruntime.transformers` leaves it."""
-    body = f"""{mask} ids = Cast<to=6>(real) embedded, count = ms.EmbedLayerNormalization(ids, , words, places, , gain, shift)
+    body = f"""{mask} ids = Cast<to=6>(real)
+        embedded, count = ms.EmbedLayerNormalization(ids, , words, places, , gain, shift)
         x2 = Add(embedded, x) mixed = ms.Attention<num_heads=2, mask_filter_value=LOWEST>(x2, w, b, mask)
         merged = MatMul(mixed, out) h = ms.SkipLayerNormalization(merged, x2, gain, shift, bias)
         wide = MatMul(h, up) bent = ms.BiasGelu(wide, up_bias) narrow = MatMul(bent, down)

@@ -12,6 +12,7 @@ from ortops._fusion.editing.report import NearMiss, Report
 from ortops._fusion.graph.nodes import blaming, label, op_of
 from ortops._fusion.rules.vendor import activations, norms, positions, products
 from ortops._fusion.rules.vendor.spelling import Folding, Rules, Spelling
+from ortops._operators.bodies import our_nodes
 from ortops._options import PLAIN, Options
 
 # The key in a model's `meta`, which is never saved, of the ways to fold each spelling.
@@ -24,9 +25,10 @@ def normalise(model: ir.Model, options: Options) -> Report:
 
 
 def normalise_layers(model: ir.Model, options: Options) -> Report:
-    """What only the nodes for linear layers can take over."""
-    rules = {**norms.RULES, **activations.RULES, **products.OF_WEIGHTS}
-    return Report() if options.precision is None else _spell_out(model, rules)
+    """What the nodes for linear layers can take over. A model in which nothing fused stays as it is."""
+    if options.precision is not None:
+        return _spell_out(model, {**norms.RULES, **activations.RULES, **products.OF_WEIGHTS})
+    return _spell_out(model, norms.FASTER_IN_PARTS) if any(our_nodes(model)) else Report()
 
 
 def fold_back(model: ir.Model, _: Options) -> Report:

@@ -79,7 +79,9 @@ def _check_standard(facts: Facts, node: ir.Node) -> None:
 def improve_ours(editor: Editor, node: ir.Node) -> None:
     """Take in what an exporter left around one of our nodes. Where nothing can be, there is nothing to report."""
     facts, attributes = editor.facts, attributes_of(node)
-    is_newer = attributes.pop("revision", 1) > ATTENTION.revision or attributes.keys() - FAINT_ATTENTION.attributes.keys()
+    is_newer = (
+        attributes.pop("revision", 1) > ATTENTION.revision or attributes.keys() - FAINT_ATTENTION.attributes.keys()
+    )
     if is_newer or len(node.inputs) != len(ATTENTION.inputs):
         return
     inputs = {name: operand(node, index) for index, name in enumerate(ATTENTION.inputs)}

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops._fusion.editing.editor import Edit, Editor, NearMissError
-from ortops._fusion.editing.vendor_nodes import check_modelled, quantized_product
+from ortops._fusion.editing.vendor_nodes import check_modelled
 from ortops._fusion.graph.dims import Shape, static
 from ortops._fusion.graph.nodes import attribute, is_used, operand, optional_input, stored_tensor
 from ortops._fusion.graph.vendor_facts import VENDOR
@@ -42,11 +42,11 @@ def fuse_quantized(editor: Editor, node: ir.Node) -> None:
         check_modelled(node, 8, read=_COMMON, **_ABSENT)
         tensors = []
         for span in _projection_spans(g, node):
-            weight, scale = (_columns(g, operand(node, index), span) for index in (1, 4))
+            weight, bias, scale = (_columns(g, operand(node, index), span) for index in (1, 2, 4))
             zero = (given := optional_input(node, 7)) and _columns(g, given, span)
-            zero_points = (optional_input(node, 6), zero)
-            product = quantized_product(g, (operand(node), weight), (operand(node, 3), scale), zero_points)
-            tensors.append(_heads(g, node, product, span, bias=2))
+            inputs = [operand(node), weight, operand(node, 3), scale, optional_input(node, 6), zero, bias]
+            (product,) = g.node("MatMulIntegerToFloat", inputs, {}, domain=VENDOR)
+            tensors.append(_heads(g, node, product, span))
         _write(editor, g, tensors, optional_input(node, 5), None)
 
 
@@ -116,12 +116,12 @@ def _columns(g: Edit, value: ir.Value, span: range) -> ir.Value:
     return g.once(("columns", value, span), lambda: g.initializer(part))
 
 
-def _heads(g: Edit, node: ir.Node, rows: ir.Value, span: range, bias: int) -> Operand:
+def _heads(g: Edit, node: ir.Node, rows: ir.Value, span: range, bias: int | None = None) -> Operand:
     """`rows` with its part of the input `bias`, split into heads."""
     heads = attribute(node, "num_heads", 0)
     if heads < 1 or not span or len(span) % heads:
         raise NearMissError("its width is not a multiple of its num_heads")
-    if (given := optional_input(node, bias)) is not None:
+    if bias is not None and (given := optional_input(node, bias)) is not None:
         rows = g.Add(rows, _columns(g, given, span))
     return g.Reshape(rows, [0, 0, heads, len(span) // heads]), BSHD
 
