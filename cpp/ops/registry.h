@@ -15,6 +15,7 @@ std::vector<Operator> deformable_attention_operators();
 std::vector<Operator> softmax_dropout_operators();
 std::vector<Operator> dropout_operators();
 std::vector<Operator> kl_div_operators();
+std::vector<Operator> unpadding_operators();
 std::vector<Operator> layer_operators();
 
 }  // namespace ortops

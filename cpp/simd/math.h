@@ -10,12 +10,15 @@
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
+// k16Bits is for weights that are then rounded to that many: its relative error is 1e-4.
+enum class ExpAccuracy : uint8_t { kFloat32, k16Bits };
+
 // exp(x) for a logit less its row's maximum: x from -inf to 88. The relative error is below (4 + 1.3 |x|) * 2^-24,
 // so it is large only in terms that are too small to matter. exp(0) is 1, and below -87.4 the result is 0.
 //
 // Several vectors go through each step together: one alone is a chain of some 35 cycles, and the processor's
 // scheduler holds too few chains to fill its pipes.
-template <int kCount>
+template <ExpAccuracy kAccuracy = ExpAccuracy::kFloat32, int kCount>
 HWY_INLINE void exp_shifted(Vec (&x)[kCount]) {
   const auto each = [](const auto& step) ORTOPS_INLINE {
     HWY_UNROLL(8)
@@ -36,11 +39,19 @@ HWY_INLINE void exp_shifted(Vec (&x)[kCount]) {
   const auto horner = [&](float coefficient) ORTOPS_INLINE {
     each([&](int i) ORTOPS_INLINE { y[i] = hn::MulAdd(y[i], fraction[i], splat(coefficient)); });
   };
-  each([&](int i) ORTOPS_INLINE { y[i] = splat(0.00132647273F); });
-  horner(0.00967151299F);
-  horner(0.0555073358F);
-  horner(0.240222424F);
-  horner(0.693147004F);  // NOLINT(modernize-use-std-numbers): near ln 2, and rightly not it
+  // NOLINTBEGIN(modernize-use-std-numbers): the last is near ln 2, and rightly not it
+  if constexpr (kAccuracy == ExpAccuracy::kFloat32) {
+    each([&](int i) ORTOPS_INLINE { y[i] = splat(0.00132647273F); });
+    horner(0.00967151299F);
+    horner(0.0555073358F);
+    horner(0.240222424F);
+    horner(0.693147004F);
+  } else {
+    each([&](int i) ORTOPS_INLINE { y[i] = splat(0.0550089106F); });
+    horner(0.242211178F);
+    horner(0.693282962F);
+  }
+  // NOLINTEND(modernize-use-std-numbers)
   horner(1);
   each([&](int i) ORTOPS_INLINE {
 #if HWY_TARGET == HWY_AVX3

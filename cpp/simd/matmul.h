@@ -10,6 +10,11 @@ namespace ortops::ORTOPS_ISA {
 // The rounding error of one chain of additions grows with its length, and large logits magnify it.
 inline constexpr int64_t kLongestSum = 64;
 
+// So a longer sum is taken in runs of this depth, and the last one shorter.
+constexpr int64_t run_depth(int64_t depth) {
+  return depth <= kLongestSum ? depth : ceil_div(depth, ceil_div(depth, kLongestSum));
+}
+
 // C[rows, columns] = A[rows, depth] B[depth, columns], or C += that. C's rows are filled up to a whole vector.
 //
 // A is read one element at a time, so swapping its strides transposes it for free. Each element of the product is

@@ -177,12 +177,12 @@ void multiply_in_runs(const Product& p, int64_t column) {
     kPanel(p, column);
     return;
   }
-  const int64_t run_depth = ceil_div(p.depth, ceil_div(p.depth, kLongestSum));
+  const int64_t step = run_depth(p.depth);
   Product run = p;
-  for (int64_t begin = 0; begin < p.depth; begin += run_depth, run.accumulate = true) {
+  for (int64_t begin = 0; begin < p.depth; begin += step, run.accumulate = true) {
     run.a = p.a + begin * p.a_depth_stride;
     run.b = p.b + begin * p.b_stride;
-    run.depth = std::min(run_depth, p.depth - begin);
+    run.depth = std::min(step, p.depth - begin);
     kPanel(run, column);
   }
 }

@@ -100,6 +100,10 @@ double load(DType dtype, const void* data, int64_t offset) {
       return from_float16(static_cast<const uint16_t*>(data)[offset]);
     case DType::kBfloat16:
       return std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[offset]} << 16);
+    case DType::kInt32:
+      return static_cast<const int32_t*>(data)[offset];
+    case DType::kInt64:
+      return static_cast<double>(static_cast<const int64_t*>(data)[offset]);
     default:
       return static_cast<const uint8_t*>(data)[offset];
   }

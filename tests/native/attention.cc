@@ -11,6 +11,7 @@ struct Problem {
   Arguments arguments;
   Array query, key, value, grad, mask, bias, slopes, sinks;
   Dims query_edges, key_edges;  // of the packed sequences, or of the one sequence
+  Array key_tokens;             // of a padded batch, if not all of its keys exist
   double scale = 1;
   double softcap = 0;
   int64_t left = INT32_MAX;
@@ -37,10 +38,10 @@ Dims draw_edges(Draw& draw, int64_t sequences, int64_t tokens) {
   return edges;
 }
 
-void draw_tensors(Draw& draw, Problem& p) {
+void draw_tensors(Draw& draw, Problem& p, bool may_be_packed) {
   // Queries, keys, width, batch, key heads, and query heads for each key head.
   const Dims sizes = draw.one_in(4) ? draw.sizes({5, 4100, 70, 2, 2, 4}) : draw.sizes({520, 520, 140, 3, 3, 3});
-  const bool packed = draw.one_in(5);
+  const bool packed = may_be_packed && draw.one_in(5);
   const int64_t batch = packed ? 1 : sizes[3];
   const int64_t heads = sizes[4] * sizes[5];
   const int64_t value_width = draw.one_in(3) ? draw.between(0, 2 * sizes[2] + 1) : sizes[2];
@@ -107,7 +108,10 @@ void solve_row(const Problem& p, const Dropping& dropping, const Row& row, Solut
   std::vector<double> logits(keys + 1, -INFINITY);  // the last is the sink
   std::vector<double> derivatives(keys);            // of a logit, by its dot product
   if (p.sinks.present()) logits[keys] = p.sinks.at({h});
+  std::vector<double> existing(keys + 1, -INFINITY);
   for (int64_t j = 0; j < keys; ++j) {
+    if (p.key_tokens.present() && p.key_tokens.at({b, j}) == 0) continue;
+    existing[j] = 0;
     if (j < position - p.left || j > position + p.right || (p.mask.present() && p.mask.at({b, h, i, j}) == 0)) continue;
     double score = 0;
     for (int64_t d = 0; d < width; ++d) score += p.query.values[q + d] * p.key.values[k + j * width + d];
@@ -117,7 +121,7 @@ void solve_row(const Problem& p, const Dropping& dropping, const Row& row, Solut
     if (p.slopes.present()) logits[j] -= p.slopes.at({b, h}) * static_cast<double>(std::abs(position - j));
   }
   std::vector<double> weights = softmax(logits);
-  if (p.mean_of_hidden_rows && std::ranges::max(weights) == 0) weights.assign(keys + 1, 1 / static_cast<double>(keys));
+  if (p.mean_of_hidden_rows && std::ranges::max(weights) == 0) weights = softmax(existing);
 
   Sums grad_weights(DType::kFloat32, {keys + 1});
   for (int64_t j = 0; j < keys; ++j) {
@@ -176,11 +180,42 @@ Dims pass_heads(Draw& draw, Arguments& arguments, const std::string& name, const
   return order;
 }
 
+// Padded on the right, on the left or anywhere.
+Array draw_tokens(Draw& draw, int64_t batch, int64_t length) {
+  if (draw.one_in(3)) return draw.mask({batch, length});
+  Array tokens(DType::kBool, {batch, length});
+  for (int64_t b = 0; b < batch; ++b) {
+    const int64_t count = draw.one_in(3) ? length : draw.between(0, length);
+    std::fill_n(tokens.values.begin() + b * length + (draw.one_in(2) ? 0 : length - count), count, 1);
+  }
+  return tokens;
+}
+
+Array packed_heads(const Array& heads, const Array& tokens) {
+  const Dims swap = {0, 2, 1, 3};
+  return packed(heads.transposed(swap), tokens).transposed(swap);
+}
+
+// Asks for 16-bit factors now and then, and returns by how much that widens the bound.
+double draw_precision(Draw& draw, Problem& p) {
+  const int64_t precision = draw.among({1, 1, 3, 16});
+  p.arguments.set("precision", precision);
+  if (precision == 16) {
+    // With factors that bfloat16 holds, only the weights are rounded.
+    for (Array* array : {&p.query, &p.key, &p.value})
+      array->values = draw.uniform(DType::kBfloat16, array->shape).values;
+    for (Array* array : {&p.query, &p.key, &p.value}) {
+      for (double& value : array->values) value = std::abs(value) < 0x1p-14 ? 0 : value;  // float16 holds the rest
+    }
+  }
+  return precision == 1 ? 1 : 0x1p9;
+}
+
 }  // namespace
 
 void test_attention(Draw& draw) {
   Problem p;
-  draw_tensors(draw, p);
+  draw_tensors(draw, p, true);
   draw_options(draw, p);
   const Dropping dropping(draw, p.arguments, !p.mean_of_hidden_rows && draw.one_in(3));
   const Solution solution = solve(p, dropping);
@@ -214,6 +249,30 @@ void test_attention(Draw& draw) {
         {solution.grad_query.transposed(query_order), solution.grad_key.transposed(key_order),
          solution.grad_value.transposed(value_order), solution.grad_bias, solution.grad_sinks},
         draw, wanted);
+}
+
+void test_unpadded_attention(Draw& draw) {
+  Problem p;
+  draw_tensors(draw, p, false);
+  draw_options(draw, p);
+  const double coarseness = draw_precision(draw, p);
+  const int64_t batch = p.query.shape[0];
+  const Array query_tokens = draw_tokens(draw, batch, p.query.shape[2]);
+  const bool is_self = p.query.shape[2] == p.key.shape[2] && draw.one_in(2);
+  p.key_tokens = is_self ? query_tokens : draw_tokens(draw, batch, p.key.shape[2]);
+  Arguments unused;
+  Sums output = solve(p, Dropping(draw, unused, false)).output;
+  static_cast<Array&>(output) = packed_heads(output, query_tokens);
+  for (double& magnitude : output.magnitudes) magnitude *= coarseness;
+
+  const Dims order = pass_heads(draw, p.arguments, "query", packed_heads(p.query, query_tokens));
+  pass_heads(draw, p.arguments, "key", packed_heads(p.key, p.key_tokens));
+  pass_heads(draw, p.arguments, "value", packed_heads(p.value, p.key_tokens));
+  p.arguments.input("query_tokens", query_tokens);
+  p.arguments.input("key_tokens", p.key_tokens);
+  p.arguments.set("output_perm", order);
+  p.arguments.set("mean_of_hidden_rows", int64_t{p.mean_of_hidden_rows});
+  check("UnpaddedAttention", p.arguments, {output.transposed(order)}, draw);
 }
 
 }  // namespace ortops::tests

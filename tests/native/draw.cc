@@ -57,9 +57,7 @@ Dims Draw::narrowed(Dims shape, int64_t kept) {
 Array Draw::uniform(DType dtype, const Dims& shape, double lowest, double highest) {
   Array array(dtype, shape);
   for (double& value : array.values) {
-    float single = 0;
-    uint16_t half = 0;
-    void* rounded = dtype == DType::kFloat32 ? static_cast<void*>(&single) : &half;
+    alignas(int64_t) std::byte rounded[sizeof(int64_t)] = {};
     store(lowest + (highest - lowest) * static_cast<double>(bits() >> 40) * 0x1p-24, dtype, rounded, 0);
     value = load(dtype, rounded, 0);
   }

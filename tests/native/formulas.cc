@@ -1,5 +1,6 @@
 #include "formulas.h"
 
+#include <algorithm>
 #include <array>
 
 namespace ortops::tests {
@@ -48,6 +49,16 @@ Sums softmax_gradient(const std::vector<double>& weights, const Sums& grad) {
   Sums result(grad.dtype, grad.shape);
   for (int64_t i = 0; i < grad.size(); ++i) {
     result.add(i, weights[i] * (grad.values[i] - mean), weights[i] * (grad.magnitudes[i] + magnitude));
+  }
+  return result;
+}
+
+Array packed(const Array& padded, const Array& tokens) {
+  const Dims row(padded.shape.begin() + 2, padded.shape.end());
+  const int64_t width = element_count(row);
+  Array result(padded.dtype, joined({1, std::ranges::count(tokens.values, 1)}, row));
+  for (int64_t i = 0, next = 0; i < padded.size(); ++i) {
+    if (tokens.values[i / width] != 0) result.values[next++] = padded.values[i];
   }
   return result;
 }

@@ -27,4 +27,7 @@ std::vector<double> softmax(std::vector<double> logits);
 // The gradient of the logits, given that of their softmax.
 Sums softmax_gradient(const std::vector<double>& weights, const Sums& grad);
 
+// The rows of a [B, S, ...] array that the bools `tokens` mark, as [1, T, ...].
+Array packed(const Array& padded, const Array& tokens);
+
 }  // namespace ortops::tests

@@ -18,6 +18,13 @@ void write_statistic(const Unit& unit, const Block& block, const float* from, co
 }  // namespace
 
 void Finisher::run(const Unit& unit, const Block& block, const State& state, const Product* pending) {
+  HWY_ALIGN float totals[kTile];
+  for (int64_t r = 0; r < block.rows(); r += kLanes)
+    store(reduce_each<Plus>(state.sums + r * kLanes, block.rows() - r), totals + r);
+  run(unit, block, RowSums{state.references, state.peaks, totals, state.output, state.stride}, pending);
+}
+
+void Finisher::run(const Unit& unit, const Block& block, const RowSums& sums, const Product* pending) {
   HWY_ALIGN float sinks[kTile];
   HWY_ALIGN float bases[kTile];
   HWY_ALIGN float totals[kTile];
@@ -28,11 +35,11 @@ void Finisher::run(const Unit& unit, const Block& block, const State& state, con
     std::fill_n(sinks + head * block.queries, block.queries, sink);
   }
   for (int64_t r = 0; r < block.rows(); r += kLanes) {
-    const Vec base = shift_for(hn::Max(load(state.references + r), load(sinks + r)));
+    const Vec base = shift_for(hn::Max(load(sums.references + r), load(sinks + r)));
     Vec share = splat(1);
-    Vec total = reduce_each<Plus>(state.sums + r * kLanes, block.rows() - r);
+    Vec total = load(sums.totals + r);
     if (in_.sinks.present()) {
-      share = exp_shifted(load(state.references + r) - base);
+      share = exp_shifted(load(sums.references + r) - base);
       total = hn::MulAdd(total, share, exp_shifted(load(sinks + r) - base));
     }
     store(base, bases + r);
@@ -41,12 +48,12 @@ void Finisher::run(const Unit& unit, const Block& block, const State& state, con
   }
   if (pending == nullptr || !write_by_product(unit, block, *pending, factors)) {
     if (pending != nullptr) multiply(*pending);
-    write_from_state(unit, block, state, totals, factors);
+    write_from_sums(unit, block, sums, totals, factors);
   }
   if (!args_.row_max.present() && !args_.row_sum.present()) return;
 
   float* maxima = sinks;
-  for (int64_t r = 0; r < block.rows(); ++r) maxima[r] = std::max(sinks[r], state.peaks[r]);
+  for (int64_t r = 0; r < block.rows(); ++r) maxima[r] = std::max(sinks[r], sums.peaks[r]);
   for (int64_t r = 0; r < block.rows(); r += kLanes) {
     store(load(totals + r) * exp_shifted(load(bases + r) - shift_for(load(maxima + r))), totals + r);
   }
@@ -67,26 +74,25 @@ bool Finisher::write_by_product(const Unit& unit, const Block& block, Product pr
   return true;
 }
 
-void Finisher::write_from_state(const Unit& unit, const Block& block, const State& state, const float* totals,
-                                float* factors) {
+void Finisher::write_from_sums(const Unit& unit, const Block& block, const RowSums& sums, const float* totals,
+                               float* factors) {
   for (int64_t r = 0; r < block.rows(); ++r) {
-    float* row = state.output + r * state.stride;
+    float* row = sums.output + r * sums.stride;
     if (totals[r] == 0 && args_.mean_of_hidden_rows) {
-      std::copy_n(mean_of_values(unit), state.stride, row);
+      std::copy_n(mean_of_values(unit), sums.stride, row);
       factors[r] = 1;
     } else if (factors[r] == 0) {
-      std::fill_n(row, state.stride, 0.0F);  // even if a hidden value is NaN
+      std::fill_n(row, sums.stride, 0.0F);  // even if a hidden value is NaN
     }
   }
-  write_query_rows(unit, block, state.output, args_.output, factors);
-  write_query_rows(unit, block, state.output, args_.unrounded, factors);
+  write_query_rows(unit, block, sums.output, args_.output, factors);
+  write_query_rows(unit, block, sums.output, args_.unrounded, factors);
 }
 
 const float* Finisher::mean_of_values(const Unit& unit) {
   const int64_t stride = round_up(in_.value_width(), kLanes);
-  const int64_t owner = unit.sequence.batch * in_.key_heads() + unit.key_head;
   if (mean_owner_ < 0) mean_ = Buffer<float>(1 + kTile, stride);
-  if (std::exchange(mean_owner_, owner) == owner) return mean_.get();
+  if (std::exchange(mean_owner_, unit.number) == unit.number) return mean_.get();
   std::fill_n(mean_.get(), stride, 0.0F);
   const float weight = 1 / static_cast<float>(unit.sequence.keys);
   for (int64_t tile = 0; tile < unit.tiles(); ++tile) {

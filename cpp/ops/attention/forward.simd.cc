@@ -14,6 +14,7 @@
 #include "ops/attention/finisher.h"
 #include "ops/attention/running_softmax.h"
 #include "ops/attention/scorer.h"
+#include "ops/attention/strips/forward.h"
 #include "simd/matmul.h"
 
 ORTOPS_BEGIN_KERNELS
@@ -22,8 +23,6 @@ namespace {
 
 constexpr int64_t kEnoughBlocks = 64;
 constexpr int64_t kTilesPerSplit = 8;  // at least
-// What a task's queries and states may take of the second cache level, in floats.
-constexpr int64_t kTaskFloats = int64_t{96} << 10;
 constexpr int64_t kMostBlocksPerTask = 8;
 // A tile that no more rows than these read is fetched more slowly than it is multiplied, and is not worth copying.
 constexpr int64_t kMostStreamingRows = 32;
@@ -252,6 +251,10 @@ void attention(const AttentionArgs& args, Threads& threads) {
   const AttentionInputs& in = args.in;
   const auto filled = [](const Tensor& output) { return output.present() && output.size() > 0; };
   if (!filled(args.output) && !filled(args.row_max) && !filled(args.row_sum) && !filled(args.unrounded)) return;
+  if (suits_strips(in)) {
+    attend_by_strips(args, threads);
+    return;
+  }
   const Visibility visibility(in, threads);
   const Plan plan(in, threads.limit());
   const int64_t task_floats = plan.blocks_per_task * plan.state_floats;

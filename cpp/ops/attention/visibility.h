@@ -6,7 +6,7 @@
 
 #include "core/buffer.h"
 #include "ops/attention/args.h"
-#include "simd/vector.h"
+#include "simd/blocks.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
@@ -16,6 +16,32 @@ inline constexpr int64_t kTile = 64;
 
 // A bias like -1e4 or finfo.min hides its keys unless the row has nothing better. See `Scorer::is_negligible`.
 inline constexpr float kFaintBias = -1000;
+
+// What a task's queries and states may take of the second cache level, in floats.
+inline constexpr int64_t kTaskFloats = int64_t{96} << 10;
+
+// The bits from `first` to `last`, which may lie anywhere.
+inline uint64_t bits_between(int64_t first, int64_t last) {
+  return low_bits(std::clamp<int64_t>(last + 1, 0, kTile)) & ~low_bits(std::clamp<int64_t>(first, 0, kTile));
+}
+
+// Bit c is set if the bool from(0, c) is, for up to 64 columns.
+HWY_INLINE uint64_t read_bits(Matrix from, int64_t columns) {
+  constexpr hn::ScalableTag<uint8_t> kBytes;
+  constexpr int64_t kByteLanes = hn::MaxLanes(kBytes);
+  const uint8_t* flags = from.as<uint8_t>();
+  uint64_t bits = 0;
+  if (from.column_stride == 0) return *flags != 0 ? low_bits(columns) : 0;
+  if (from.column_stride != 1) {
+    for (int64_t c = 0; c < columns; ++c) bits |= (flags[c * from.column_stride] != 0 ? uint64_t{1} : 0) << c;
+    return bits;
+  }
+  for (int64_t c = 0; c < columns; c += kByteLanes) {
+    const auto bytes = columns == 64 ? hn::LoadU(kBytes, flags + c) : hn::LoadN(kBytes, flags + c, columns - c);
+    bits |= hn::BitsFromMask(kBytes, bytes != hn::Zero(kBytes)) << c;
+  }
+  return bits;
+}
 
 // The rows of a tile: some queries of one head or, where queries are few, of several heads that share their keys.
 struct Block {
@@ -33,6 +59,7 @@ class Unit {
   Unit(const AttentionInputs& in, int64_t sequence_index, int64_t key_head_index)
       : sequence(in.sequence(sequence_index)),
         key_head(key_head_index),
+        number(sequence_index * in.key_heads() + key_head_index),
         group_(in.heads() / in.key_heads()),
         heads_per_block_(std::clamp<int64_t>(kTile / std::max<int64_t>(sequence.queries, 1), 1, group_)),
         head_blocks_(ceil_div(group_, heads_per_block_)) {}
@@ -58,6 +85,7 @@ class Unit {
 
   Sequence sequence;
   int64_t key_head;
+  int64_t number;  // among all units
 
  private:
   int64_t group_;
@@ -150,6 +178,9 @@ class Visibility {
   OverlaySummary mask_;
   OverlaySummary bias_;
 };
+
+// Whether the inputs and the output fit that cache, so that prefetching would cost more than it can save.
+bool fits_second_level(const AttentionInputs& in);
 
 // The cycles that one matrix product over all scores would take, roughly.
 double product_cycles(const AttentionInputs& in);

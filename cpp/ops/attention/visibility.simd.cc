@@ -21,29 +21,6 @@ void merge(TileFacts& into, const TileFacts& other) {
   into.peak = std::max(into.peak, other.peak);
 }
 
-// The bits from `first` to `last`, which may lie anywhere.
-uint64_t bits_between(int64_t first, int64_t last) {
-  return low_bits(std::clamp<int64_t>(last + 1, 0, kTile)) & ~low_bits(std::clamp<int64_t>(first, 0, kTile));
-}
-
-// Bit c is set if the bool from(0, c) is, for up to 64 columns.
-HWY_INLINE uint64_t read_bits(Matrix from, int64_t columns) {
-  constexpr hn::ScalableTag<uint8_t> kBytes;
-  constexpr int64_t kByteLanes = hn::MaxLanes(kBytes);
-  const uint8_t* flags = from.as<uint8_t>();
-  uint64_t bits = 0;
-  if (from.column_stride == 0) return *flags != 0 ? low_bits(columns) : 0;
-  if (from.column_stride != 1) {
-    for (int64_t c = 0; c < columns; ++c) bits |= (flags[c * from.column_stride] != 0 ? uint64_t{1} : 0) << c;
-    return bits;
-  }
-  for (int64_t c = 0; c < columns; c += kByteLanes) {
-    const auto bytes = columns == 64 ? hn::LoadU(kBytes, flags + c) : hn::LoadN(kBytes, flags + c, columns - c);
-    bits |= hn::BitsFromMask(kBytes, bytes != hn::Zero(kBytes)) << c;
-  }
-  return bits;
-}
-
 // Row by row, which is the order in memory.
 void summarise_mask(Matrix mask, int64_t rows, int64_t columns, TileFacts* facts, uint64_t* words) {
   std::fill_n(facts, ceil_div(columns, kTile), kNoRows);
@@ -200,6 +177,11 @@ void Visibility::visible_words(const Unit& unit, const Block& block, const TileV
         in_.mask.plane(unit.sequence.batch, block.first_head + head).at(block.first_query, view.tile * kTile);
     for (int64_t i = 0; i < block.queries; ++i) words[i] &= read_bits(mask.at(i), columns);
   }
+}
+
+bool fits_second_level(const AttentionInputs& in) {
+  constexpr int64_t kElements = int64_t{128} << 10;  // of the queries and keys
+  return std::min(in.query.size(), kElements + 1) + std::min(in.key.size(), kElements + 1) <= kElements;
 }
 
 double product_cycles(const AttentionInputs& in) {

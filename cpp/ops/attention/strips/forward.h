@@ -1,0 +1,17 @@
+// The forward pass with a query in each lane. It is the faster one wherever the queries fill their vectors, and the one
+// that knows unpadded sequences and 16-bit factors.
+#pragma once
+
+#include "ops/attention/args.h"
+#include "simd/vector.h"
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+
+// Follows from the shapes and the options, never from which outputs are wanted.
+bool suits_strips(const AttentionInputs& in);
+
+void attend_by_strips(const AttentionArgs& args, Threads& threads);
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS
