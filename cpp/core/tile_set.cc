@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <string_view>
 
 #include "core/errors.h"
@@ -61,11 +60,6 @@ constexpr std::array kTable = {
 constexpr std::array kTable = {Entry{"neon", Isa::kNeon, always}, Entry{"neon_dot", Isa::kNeon, has_arm_dot_product}};
 #endif
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value == nullptr ? "" : value;
-}
-
 TileSet named_tile_set(std::string_view name) {
   std::string choices;
   for (const TileSet tiles : supported_tile_sets()) {
@@ -99,9 +93,9 @@ std::vector<TileSet> supported_tile_sets() {
 }
 
 TileSet chosen_tile_set() {
-  const std::string_view name = variable("ORTOPS_MATMUL");
+  const std::string name = environment_variable("ORTOPS_MATMUL");
   const TileSet wanted = name.empty() ? supported_tile_sets().back() : named_tile_set(name);
-  return variable("ORTOPS_ISA").empty() ? wanted : plain_tiles(std::min(chosen_isa(), isa_of(wanted)));
+  return environment_variable("ORTOPS_ISA").empty() ? wanted : plain_tiles(std::min(chosen_isa(), isa_of(wanted)));
 }
 
 }  // namespace ortops

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 NO_SCALE = np.array(1, np.float32)
 NORM_NEUTRAL = {"gain": NO_SCALE, "shift": NO_BIAS}
-EPSILON = 1e-5
+EPSILON = float(np.float32(1e-5))  # as a file holds it
 
 
 class NormKind(IntEnum):

@@ -8,6 +8,8 @@ import ortops.torch
 from tests.operators.attention_cases import heads, slopes
 from tests.operators.case import Draw, Trial
 from tests.operators.cases import activations, distributions, logits, sampling, scores
+from tests.operators.layer_cases import layer_examples
+from tests.operators.unpadded_cases import unpadded_examples
 from tests.support.front_ends import Recorder, node_feeds
 from tests.support.philox import kept, packed
 
@@ -52,7 +54,9 @@ def examples(dtype=torch.float32):
             found.setdefault(f"{name}-{label}", (name, feeds, attributes))
     with Recorder() as recorder:
         ortops.torch.dropout_mask((3, 5, 7), 0.2, 2**40 + 1, 3)
-    return {**found, "DropoutMask-seeded": recorder.calls[0]}
+    if dtype == torch.float32:
+        found |= layer_examples()
+    return {**found, "DropoutMask-seeded": recorder.calls[0], **unpadded_examples(Draw(dtype))}
 
 
 def one_for_each_operator(dtype=torch.float32):

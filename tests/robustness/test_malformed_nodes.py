@@ -11,11 +11,12 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 
 from ortops._operators import SIGNATURES
+from ortops._operators.bodies import attach_bodies
 from ortops.torch._operator import OPERATORS
 from tests.operators.case import Draw
 from tests.operators.examples import examples
 from tests.robustness.child import in_confined_child
-from tests.support.nodes import open_session, run_to_values, to_tensor
+from tests.support.nodes import node_model, open_session, run_session, run_to_values, to_tensor
 
 _TYPES = [
     torch.float32,
@@ -111,6 +112,8 @@ class Node:
                 wild.view(-1)[self.random.randrange(wild.numel())] = self.random.choice(_INTEGERS)
 
     def _damage_attribute(self):
+        if not self.signature.attributes:
+            return
         name, default = self.random.choice(list(self.signature.attributes.items()))
         fitting = {int: _INTEGERS, float: _FLOATS, tuple: _LISTS}[type(default)]
         self.attributes[name] = self.random.choice(self.random.choice([fitting] * 6 + [[0, 0.5, (1,), "text"]]))
@@ -160,7 +163,11 @@ class Node:
         for index in wanted if self.operator.endswith("Grad") else ():
             source = self.feeds.get(sources[index])
             assert values[index].shape() == ([] if source is None else list(source.shape))
-        plain = OPERATORS[self.operator.removesuffix("Grad")]._plain
+        if self.operator.removesuffix("Grad") not in OPERATORS:
+            self._check_against_the_body(values, wanted)
+            return
+        in_pytorch = OPERATORS.get(self.operator.removesuffix("Grad"))
+        plain = None if in_pytorch is None else in_pytorch._plain
         if plain is None or not self._is_moderate():
             return
         arguments = {**dict.fromkeys(self.signature.inputs), **self.attributes}
@@ -184,6 +191,18 @@ class Node:
             torch.testing.assert_close(
                 actual.double(), expected.double(), rtol=tolerance, atol=tolerance, equal_nan=True
             )
+
+    def _check_against_the_body(self, values, wanted):
+        """For nodes that PyTorch has no function for. A body does not round activations as a lower precision does."""
+        weights = [tensor for name, tensor in self.feeds.items() if name.endswith("weight")]
+        is_dense = len(self._dense()) == len(self.feeds) and all(tensor.numel() for tensor in self.feeds.values())
+        if not is_dense or not self._is_moderate() or any(tensor.dtype != torch.float32 for tensor in weights):
+            return
+        model = node_model(self.operator, self.feeds, self.attributes)
+        attach_bodies(model)
+        expected = run_session(open_session(model, library=False), self.feeds)
+        for index in wanted:
+            torch.testing.assert_close(to_tensor(values[index]), expected[index], rtol=1e-4, atol=1e-4, equal_nan=True)
 
     def _is_moderate(self):
         """Whether the plain form can say what is right: it lacks some options, and float32's overflows."""

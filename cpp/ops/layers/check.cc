@@ -5,6 +5,7 @@
 namespace ortops {
 namespace {
 
+// Null if it is empty, or if the node does not list it.
 float* output(Call& call, Name name, const Dims& shape) { return static_cast<float*>(call.output(name, shape).data); }
 
 // The axes of `input` before the `axes` that make up its depth.
@@ -42,7 +43,7 @@ void run_linear(Call& call) {
   args.rows = element_count(leading);
   args.projections[0] = {read.layer("weight", "scale", "bias", depth, element_count(trailing)), activation(call)};
   read_ends(call, read, args, args, joined(leading, trailing));
-  call.launch(linear_kernels, args, isa_of(args.tiles));
+  if (args.projections[0].output != nullptr) call.launch(linear_kernels, args, isa_of(args.tiles));
 }
 
 void run_query_key_value(Call& call) {
@@ -53,18 +54,19 @@ void run_query_key_value(Call& call) {
                                         Names{"key_weight", "key_scale", "key_bias", "key_shape", "key"},
                                         Names{"value_weight", "value_scale", "value_bias", "value_shape", "value"}};
   LayerReader read(call);
-  LinearArgs args{.tiles = call.tiles(), .input = read.floats("input"), .count = kNames.size()};
+  LinearArgs args{.tiles = call.tiles(), .input = read.floats("input"), .count = 0};
   const int64_t depth = read.size("depth");
   const Dims leading = leading_axes(call, depth);
   args.rows = element_count(leading);
   args.before = read.normalizer(depth);
-  for (size_t i = 0; i < kNames.size(); ++i) {
-    const Names& names = kNames.at(i);
+  for (const Names& names : kNames) {
     const Dims& trailing = read.sizes(names.shape);
-    args.projections.at(i).layer = read.layer(names.weight, names.scale, names.bias, depth, element_count(trailing));
-    args.projections.at(i).output = output(call, names.output, joined(leading, trailing));
+    const Projection projection{
+        .layer = read.layer(names.weight, names.scale, names.bias, depth, element_count(trailing)),
+        .output = output(call, names.output, joined(leading, trailing))};
+    if (projection.output != nullptr) args.projections.at(args.count++) = projection;
   }
-  call.launch(linear_kernels, args, isa_of(args.tiles));
+  if (args.projections[0].output != nullptr) call.launch(linear_kernels, args, isa_of(args.tiles));
 }
 
 template <bool kIsGated>
@@ -82,7 +84,7 @@ void run_feed_forward(Call& call) {
   middle.activation = activation(call);
   args.down.projections[0].layer = read.layer("down_weight", "down_scale", "down_bias", hidden, width);
   read_ends(call, read, args.up, args.down, joined(leading, {width}));
-  call.launch(feed_forward_kernels, args, isa_of(call.tiles()));
+  if (args.down.projections[0].output != nullptr) call.launch(feed_forward_kernels, args, isa_of(call.tiles()));
 }
 
 void run_norm(Call& call) {
@@ -121,7 +123,7 @@ void run_rotary(Call& call) {
   const Dims spread = call.broadcast("cos", {args.shape[0], args.shape[1], args.shape[2], entries}).shape;
   args.table_strides = Tensor::contiguous(nullptr, DType::kFloat32, tables).broadcast_to(spread).strides;
   args.output = output(call, "output", args.shape);
-  call.launch(rotary_kernels, args);
+  if (args.output != nullptr) call.launch(rotary_kernels, args);
 }
 
 void run_embedding(Call& call) {
@@ -142,7 +144,7 @@ void run_embedding(Call& call) {
     if (index < 0) index += count;
   }
   args.output = output(call, "output", shape);
-  call.launch(embedding_kernels, args);
+  if (args.output != nullptr) call.launch(embedding_kernels, args);
 }
 
 template <class Entry>

@@ -1,0 +1,160 @@
+"""The layer kernels in a session, on every tile. tests/native compares them with references at many shapes."""
+
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from ortops import _native
+from tests.operators.layer_cases import layer, layer_examples, stored
+from tests.support.accuracy import Expected, assert_same_bits
+from tests.support.nodes import node_model, open_session, run_node, run_session
+
+PRECISIONS = ("float32", "bfloat16", "int8")
+DEPTH, HIDDEN = 400, 850
+BLOCK = {"depth": DEPTH, "hidden": HIDDEN, "width": DEPTH}
+
+
+@pytest.fixture(params=_native.tile_sets())
+def _every_tile(request, monkeypatch):
+    monkeypatch.delenv("ORTOPS_ISA", raising=False)
+    monkeypatch.setenv("ORTOPS_MATMUL", request.param)
+
+
+@pytest.fixture
+def generator():
+    return torch.Generator().manual_seed(0)
+
+
+def linear(rows, weights, **attributes):
+    shape = (len(weights["scale"]),)
+    return run_node("Linear", {"input": rows, **weights}, depth=rows.shape[-1], shape=shape, **attributes)[0]
+
+
+def relative_errors(actual, exact):
+    return (actual.double() - exact).norm(dim=-1) / exact.norm(dim=-1)
+
+
+@pytest.mark.usefixtures("_every_tile")
+def test_float32_keeps_the_accuracy_rule(generator):
+    rows, weight = torch.randn(30, 4099, generator=generator) + 1, torch.randn(4099, 70, generator=generator) + 1
+    exact, terms = rows.double() @ weight.double(), rows.abs() @ weight.abs()
+    Expected.by_rule(exact, rows @ weight, terms).check(linear(rows, stored(weight, "float32")))
+
+
+@pytest.mark.usefixtures("_every_tile")
+@pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.004), ("int8", 0.016)])
+def test_outliers_means_and_any_range_cost_no_accuracy(generator, precision, bound):
+    rows, weight = torch.randn(6, DEPTH, generator=generator), torch.randn(DEPTH, 200, generator=generator)
+    rows[0, 7] = 60
+    rows[1] += 3
+    rows[2] *= 1e25
+    rows[3] *= 1e-25
+    ranges = torch.logspace(-8, 8, 200)
+    result = linear(rows, stored(weight * ranges, precision)) / ranges
+    assert relative_errors(result, rows.double() @ weight.double()).max() < bound
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("float32", 6e-7), ("int8", 6e-5)])
+def test_gelu_over_its_whole_range(isa, precision, bound):
+    points = torch.cat([torch.linspace(-9, 9, 4001), torch.tensor([-3e38, -1e10, -50, 50, 1e10, 3e38])])
+    weights = {**stored(torch.zeros(1, len(points)), precision), "bias": points}
+    error = linear(torch.ones(1, 1), weights, activation=2)[0] - torch.nn.functional.gelu(points.double())
+    assert error.abs().max() < bound
+
+
+@pytest.mark.usefixtures("_every_tile")
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_row_has_the_same_bits_in_any_company(generator, precision):
+    """Alone, among few and among many, on any threads, and whether or not the block is one node."""
+    up, down = layer(generator, DEPTH, HIDDEN, precision), layer(generator, HIDDEN, DEPTH, precision)
+    rows = torch.randn(150, DEPTH, generator=generator)
+    expected = linear(linear(rows, up, activation=2), down, norm=1)
+    weights = {f"{side}_{name}": part[name] for side, part in (("up", up), ("down", down)) for name in part}
+    model = node_model("FeedForward", {"input": rows, **weights}, {**BLOCK, "activation": 2, "norm": 1})
+    for threads in (1, 2):
+        session = open_session(model, threads)
+        for part in (slice(0, 150), slice(3, 4), slice(20, 33), slice(100, 141), slice(0, 0)):
+            assert_same_bits(run_session(session, {"input": rows[part], **weights})[0], expected[part])
+
+
+def test_all_tiles_agree_in_int8(generator, monkeypatch):
+    monkeypatch.delenv("ORTOPS_ISA", raising=False)
+    rows, weights = torch.randn(40, HIDDEN, generator=generator), layer(generator, HIDDEN, 90, "int8")
+    results = []
+    for name in _native.tile_sets():
+        monkeypatch.setenv("ORTOPS_MATMUL", name)
+        results.append(linear(rows, weights))
+    for result in results:
+        assert relative_errors(result, results[0].double()).max() < 1e-3  # a tie may round the other way
+
+
+@pytest.mark.usefixtures("_every_tile")
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_nan_and_infinity_spoil_their_own_row_and_zeros_give_the_bias(generator, precision):
+    weights, rows = layer(generator, DEPTH, 70, precision), torch.randn(5, DEPTH, generator=generator)
+    rows[4] = 0
+    spoiled = rows.clone()
+    spoiled[0, 0], spoiled[1, 130], spoiled[2, -1] = math.nan, math.inf, -math.inf
+    assert_same_bits(linear(rows, weights)[4], weights["bias"])
+    for attributes in [*({"activation": kind} for kind in range(7)), {"norm": 2, "norm_first": 1}]:
+        result = linear(spoiled, weights, **attributes)
+        assert result[:3].isnan().all()
+        assert_same_bits(result[3:], linear(rows, weights, **attributes)[3:])
+
+
+def test_a_constant_weight_is_prepared_once_for_concurrent_runs_and_a_fed_one_every_time(generator):
+    rows = torch.randn(9, DEPTH, generator=generator)
+    first, second = (layer(generator, DEPTH, HIDDEN, "int8") for _ in range(2))
+    attributes = {"depth": DEPTH, "shape": (HIDDEN,)}
+    constant = open_session(node_model("Linear", {"input": rows}, attributes, first))
+    with ThreadPoolExecutor(4) as pool:
+        for (result,) in pool.map(lambda _: run_session(constant, {"input": rows}), range(8)):
+            assert_same_bits(result, linear(rows, first))
+    fed = open_session(node_model("Linear", {"input": rows, **first}, attributes))
+    for weights in (first, second):
+        assert_same_bits(run_session(fed, {"input": rows, **weights})[0], linear(rows, weights))
+
+
+@pytest.mark.parametrize(
+    ("label", "name", "value", "expected"),
+    [
+        ("Linear-int8", "input", torch.zeros(2, 69), "70 elements in its last axis"),
+        ("Linear-heads", "input", torch.zeros(21), "21 elements in its last 2 axes"),
+        ("Linear-int8", "weight", torch.zeros(2, 16, 16, 4, dtype=torch.int8), "[2, 32, 16, 4]"),
+        ("Linear-int8", "scale", torch.ones(20), "[21]"),
+        ("Linear-heads", "residual", torch.zeros(3, 20), "broadcasts to [2, 3, 4, 5]"),
+        ("FeedForward-gelu", "down_weight", torch.zeros(2, 16, 16, 4, dtype=torch.int8), "float32"),
+        ("Norm-sum", "input", torch.zeros(()), "not empty"),
+        ("Rotary-halves", "sin", torch.zeros(3, 1, 6), "[3, 1, 8]"),
+        ("Rotary-halves", "input", torch.zeros(2, 3, 5), "rank 4"),
+        ("Embedding-rows", "indices", torch.tensor([[0, 19, 1]]), "from -19 to 18"),
+    ],
+)
+def test_a_bad_input_is_named(label, name, value, expected):
+    operator, feeds, attributes = layer_examples()[label]
+    with pytest.raises(Exception, match=f"{operator}: {name}: expected .*{re.escape(expected)}"):
+        run_node(operator, {**feeds, name: value}, **attributes)
+
+
+def test_the_variables_choose_and_cap_the_tile(monkeypatch):
+    def chosen(**variables):
+        with monkeypatch.context() as patch:
+            for name in ("ORTOPS_ISA", "ORTOPS_MATMUL"):
+                patch.setenv(name, variables.get(name, ""))
+            _native.choose_instruction_set()
+            return _native.tile_set()
+
+    names = _native.tile_sets()
+    try:
+        assert chosen() == names[-1]
+        assert [chosen(ORTOPS_MATMUL=name) for name in names] == names
+        for isa in _native.instruction_sets():
+            assert chosen(ORTOPS_ISA=isa) == isa
+        assert chosen(ORTOPS_ISA="baseline", ORTOPS_MATMUL=names[-1]) == names[0]
+        with pytest.raises(ValueError, match=f"ORTOPS_MATMUL: expected one of {names[0]}.*got 'fast'"):
+            chosen(ORTOPS_MATMUL="fast")
+    finally:
+        _native.choose_instruction_set()
