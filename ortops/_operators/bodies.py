@@ -148,7 +148,7 @@ def _body(signature: Signature, outputs: int, revision: int, opset: int) -> ir.F
     graph = ir.Graph(list(inputs.values()), results, nodes=g.nodes, opset_imports={"": opset})
     # Each branch named its values on its own, and ONNX wants names that are unique across branches.
     for number, node in enumerate(graph.all_nodes()):
-        node.name = node.name if node.name and not node.name.startswith("node_") else f"n{number}"
+        node.name = f"{node.name} ({number})" if node.name and not node.name.startswith("node_") else f"n{number}"
         for index, value in enumerate(node.outputs):
             value.name = f"v{number}_{index}" if index else f"v{number}"
     declared = [ir.Attr(name, kind, None) for name, kind in {**kinds, "revision": ir.AttributeType.INT}.items()]
