@@ -75,7 +75,9 @@ def save_model(
         left_out = _keep_in_place(target.parent.resolve(), left_out)
     if source := model.meta.get(MODEL_FILE):
         protected.add(source)
-    if external_data or _files_behind(left_out) or not _fits(proto, left_out):
+    # Weights that are converted as they are written still come from the data files.
+    is_streamed = model.meta.get(DATA_FILES) and any(isinstance(tensor, ir.LazyTensor) for _, tensor in left_out)
+    if external_data or is_streamed or _files_behind(left_out) or not _fits(proto, left_out):
         return _write_external(target, proto, left_out, protected, data_name)
     outdated = own_data_files(target) - protected
     with atomic_write(target) as stream:
