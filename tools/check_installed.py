@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -22,7 +23,7 @@ GOLDEN = CHECKOUT / "tests/compatibility/golden"
 def check_fuse_and_run(folder: Path) -> None:
     original = onnx.parser.parse_model(MODEL.read_text())
     onnx.save(original, folder / "model.onnx")
-    command = Path(sys.executable).with_name("ortops")
+    command = Path(sysconfig.get_path("scripts"), "ortops")
     subprocess.run([command, "fuse", "model.onnx", "-o", "fast.onnx"], cwd=folder, check=True)
 
     fused = onnx.load(folder / "fast.onnx")

@@ -34,7 +34,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - if: matrix.target == 'emulate'
-        run: sudo apt-get update && sudo apt-get install -y qemu-user g++-aarch64-linux-gnu
+        run: sudo apt-get update && sudo apt-get install -y qemu-user g++-aarch64-linux-gnu mmdebstrap debian-archive-keyring
       - run: make ${{ matrix.target }}
 
   install:
@@ -55,10 +55,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, windows-2025, macos-15]
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run --spec 'cibuildwheel==4.*' cibuildwheel
+      - run: pipx run --spec "cibuildwheel==4.*" cibuildwheel
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.runner }}

@@ -4,6 +4,14 @@
 #include <stdexcept>
 #include <string>
 
+// The header uses an annotation of Microsoft's that MinGW-w64 may lack.
+#ifdef __MINGW32__
+#include <specstrings.h>
+#ifndef _Frees_ptr_opt_
+#define _Frees_ptr_opt_
+#endif
+#endif
+
 #include "onnxruntime_c_api.h"
 
 namespace ortops::ort {
