@@ -24,7 +24,7 @@ def _bare(pending: Pending, node: ir.Node | None) -> Layer | None:
 
 
 def _joined(pending: Pending, layers: dict[str, Layer]) -> dict[str, Any] | None:
-    """The inputs of one node with all these products. Its weights have one type, and quantized ones must keep theirs."""
+    """The inputs of one node with all these products. Its weights have one type, which for quantized ones is int8."""
     if len({pending.weights[layer.inputs["weight"]].matrix.is_quantized for layer in layers.values()}) > 1:
         return None
     parts = {f"{name}_{part}": layer.inputs[part] for name, layer in layers.items() for part in ("weight", "bias")}

@@ -56,8 +56,8 @@ def results_of(node: ir.Node) -> list[ir.Value]:
     return [reader.outputs[0] for reader in node.outputs[0].consumers()]
 
 
-def moved(facts: Facts, result: ir.Value, channels: Channels, regroupings: Iterable[Shape] = ()) -> Channels | None:
-    """The channels of `result`, given those of `source_of(result)`. Tokens may be reshaped to one of `regroupings`."""
+def moved(facts: Facts, result: ir.Value, channels: Channels) -> Channels | None:
+    """The channels of `result`, given those of `source_of(result)`."""
     node = result.producer()
     op, before, after = op_of(node), facts.shape(source_of(result)), facts.shape(result)
     if node is None or before is None or after is None:
@@ -66,12 +66,9 @@ def moved(facts: Facts, result: ir.Value, channels: Channels, regroupings: Itera
         perm = permutation(node, len(before))
         return Channels(channels.array.transpose(perm), tuple(map(perm.index, channels.tokens)))
     if op in RESHAPES:
-        own = [before[: len(channels.tokens)], *regroupings] if channels.has_tokens_first else []
-        for tokens in own:
-            rest = static(after[len(tokens) :])
-            if after[: len(tokens)] == tokens and rest and math.prod(rest) == channels.array.size:
-                return after_tokens(len(tokens), channels.array.reshape(rest))
-        return None if own and op not in ("Squeeze", "Unsqueeze") else _reshaped(channels, before, after)
+        found = regrouped(channels, after, [before[: len(channels.tokens)]])
+        is_settled = channels.has_tokens_first and op not in ("Squeeze", "Unsqueeze")
+        return found or (None if is_settled else _reshaped(channels, before, after))
     picks = cuts_of(facts, result) if op in CUTS else None
     if picks is None or any(axis in channels.tokens for axis in picks):
         return None
@@ -80,6 +77,15 @@ def moved(facts: Facts, result: ir.Value, channels: Channels, regroupings: Itera
         array = array.take(indices, axis)
         tokens = tuple(token + (indices.ndim - 1) * (token > axis) for token in tokens)
     return Channels(array, tokens)
+
+
+def regrouped(channels: Channels, shape: Shape, choices: Iterable[Shape]) -> Channels | None:
+    """The channels after a reshape to `shape`, if the tokens are in front and get one of these shapes."""
+    for tokens in choices if channels.has_tokens_first else ():
+        rest = static(shape[len(tokens) :])
+        if shape[: len(tokens)] == tokens and rest and math.prod(rest) == channels.array.size:
+            return after_tokens(len(tokens), channels.array.reshape(rest))
+    return None
 
 
 def _reshaped(channels: Channels, before: Shape, after: Shape) -> Channels | None:
@@ -121,7 +127,7 @@ def cuts_of(facts: Facts, result: ir.Value) -> dict[int, NDArray[np.int64]] | No
     if op_of(node) == "Split":
         lengths = static((facts.shape(piece) or [None] * len(shape))[axis] for piece in node.outputs)
         pieces = None if lengths is None else np.split(np.arange(length), np.cumsum(lengths[:-1], dtype=int))
-        return pieces and {axis: pieces[node.outputs.index(result)]} or None
+        return None if pieces is None else {axis: pieces[node.outputs.index(result)]}
     pieces, position = _sequence(facts, splitter, length), facts.scalar(operand(node, 1))
     return (
         {axis: pieces[int(position)]} if pieces and position is not None and abs(position + 0.5) < len(pieces) else None

@@ -49,6 +49,9 @@ def rotate_before_transposing(editor: Editor, node: ir.Node) -> None:
 
 
 def _untransposed(g: Edit, table: ir.Value, perm: tuple[int, ...]) -> ir.Value:
+    if (found := _transposed(table)) is not None and found[1] == perm:
+        return found[0]
+
     def build() -> ir.Value:
         missing = list(range(_RANK - len(g.facts.shape(table) or ())))
         return g.Transpose(g.Unsqueeze(table, missing) if missing else table, perm=np.argsort(perm).tolist())

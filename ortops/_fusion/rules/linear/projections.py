@@ -7,16 +7,18 @@ weight. `blocks` joins them again, so that no piece is ever copied.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from ortops._fusion.editing.editor import Edit, Editor, NearMissError
 from ortops._fusion.graph.dims import Shape, product, static
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import RESHAPES, label, only_reader, op_of, operand, readers
 from ortops._fusion.rules.linear.activations import activation_after
-from ortops._fusion.rules.linear.channels import CUTS, Channels, after_tokens, moved, results_of
+from ortops._fusion.rules.linear.channels import CUTS, Channels, after_tokens, moved, regrouped, results_of
 from ortops._fusion.rules.linear.constants import constant, other_operand
 from ortops._fusion.rules.linear.layers import Layer, Pending, Weight, optional
 from ortops._fusion.rules.linear.products import Product, product_at
@@ -26,6 +28,8 @@ from ortops._operators.linear import Activation
 # A channel is `factor * (input @ weight)[column] + bias`.
 _CHANNEL = np.dtype([("column", np.int64), ("factor", np.float64), ("bias", np.float64)])
 _MOST_PIECES = 4
+# For each shape of the tokens, the earliest tensor that is the input but for reshapes, and its axes of channels.
+_Sources = dict[Shape, tuple[ir.Value, int]]
 
 
 @dataclass(frozen=True)
@@ -87,15 +91,15 @@ def _write(g: Edit, pending: Pending, found: Product, weight: Weight) -> None:
         g.release([*piece.trail, *inner, *passed[: passed.index(source)]], [source])
 
 
-def _parts(g: Edit, pending: Pending, weight: Weight, channels: np.ndarray) -> dict[str, ir.Value | None]:
+def _parts(g: Edit, pending: Pending, weight: Weight, channels: NDArray[Any]) -> dict[str, ir.Value | None]:
     held = pending.hold(weight.with_columns(channels["column"].copy(), channels["factor"].astype(np.float32)))
     return {"weight": held, "bias": optional(g, channels["bias"].astype(np.float32), 0)}
 
 
 def _sources(
     facts: Facts, x: ir.Value, shape: Shape, depth: int
-) -> tuple[dict[Shape, tuple[ir.Value, int]], list[ir.Value]]:
-    """For each shape of the tokens, the earliest tensor that is `x` but for reshapes, with its axes of channels."""
+) -> tuple[_Sources, list[ir.Value]]:
+    """The sources of `x`, and all the tensors on the way back to them."""
     sources, passed = {shape[:-1]: (x, 1)}, [x]
     while (node := passed[-1].producer()) is not None and op_of(node) in RESHAPES:
         passed.append(operand(node))
@@ -111,18 +115,32 @@ def _tokens(facts: Facts, piece: _Piece) -> Shape:
     return tuple(shape[axis] for axis in piece.channels.tokens)
 
 
-def _follow(facts: Facts, piece: _Piece, sources: dict[Shape, tuple[ir.Value, int]]) -> _Piece:
+def _follow(facts: Facts, piece: _Piece, sources: _Sources) -> _Piece:
     """Go on for as long as one node reads the piece, and the weight or the bias can do that node's work."""
-    while (node := only_reader(piece.value)) is not None:
-        op, channels = op_of(node), None
-        if op in ("Add", "Sub", "Mul", "Div"):
-            channels = _with_constant(facts, node, piece)
-        elif (op in RESHAPES or op == "Transpose") and operand(node) is piece.value:
-            channels = moved(facts, node.outputs[0], piece.channels, sources)
-        if channels is None or not channels.axes:
-            break
-        piece = piece.then(node.outputs[0], channels)
+    while (further := _step(facts, piece, sources)) is not None and further.channels.axes:
+        piece = further
     return piece
+
+
+def _step(facts: Facts, piece: _Piece, sources: _Sources) -> _Piece | None:
+    node = only_reader(piece.value)
+    if node is None:
+        return None
+    channels = None
+    if op_of(node) in ("Add", "Sub", "Mul", "Div"):
+        channels = _with_constant(facts, node, piece)
+    elif op_of(node) in (*RESHAPES, "Transpose"):
+        channels = moved(facts, node.outputs[0], piece.channels)
+    if channels is not None:
+        return piece.then(node.outputs[0], channels)
+    # The first of several reshapes may mix tokens and heads, which a later one takes apart again.
+    choices = (_tokens(facts, piece), *sources)
+    while node is not None and op_of(node) in RESHAPES:
+        if (channels := regrouped(piece.channels, facts.shape(node.outputs[0]) or (), choices)) is not None:
+            return piece.then(node.outputs[0], channels)
+        piece = piece.then(node.outputs[0], piece.channels)
+        node = only_reader(piece.value)
+    return None
 
 
 def _pieces(facts: Facts, whole: _Piece) -> list[_Piece]:
@@ -141,7 +159,7 @@ def _pieces(facts: Facts, whole: _Piece) -> list[_Piece]:
     return pieces if is_disjoint and len(pieces) <= _MOST_PIECES else []
 
 
-def _per_channel(facts: Facts, value: ir.Value, channels: Channels) -> np.ndarray | None:
+def _per_channel(facts: Facts, value: ir.Value, channels: Channels) -> NDArray[Any] | None:
     """A constant that is the same for all tokens, in the shape of the channels."""
     found, shape = constant(facts, value), channels.array.shape
     if found is None or len(found.shape) > len(shape):

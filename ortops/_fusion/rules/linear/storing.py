@@ -1,4 +1,4 @@
-"""Chooses each layer's precision and gives it its stored weights, which are packed one by one as the file is written."""
+"""Chooses each layer's precision and stores its weights, which are packed one by one as the file is written."""
 
 from __future__ import annotations
 
