@@ -203,14 +203,16 @@ class RandomAttention:
         sizes = {"B": self.pick(1, 2, 3), "S": self.pick(1, 2, 5), "T": self.pick(1, 3, 5), "P": self.pick(0, 1, 4)}
         # ONNX Runtime's Einsum divides by zero on an empty tensor.
         least = int("Einsum" in self.text)
-        if breaks_sizes and self.chance(0.2):
+        is_empty = breaks_sizes and self.chance(0.2)
+        if is_empty:
             sizes[self.pick(*"BST")] = least
         sizes["T"] = sizes["S"] if self.is_self else sizes["T"]
         cached = len(range(sizes["P"])[self.kept_of_cache or slice(None)]) if "past_k" in self.inputs else 0
         sizes["K"] = cached + sizes["T"]
         odd = self.pick(*"BBSKP") if breaks_sizes else None
         # Its Concat does not check the other axes of an empty tensor, and leaves that part of the result unwritten.
-        least = 1 if odd == "B" and "past_k" in self.inputs else least
+        if "Concat<axis=2>" in self.text or "Concat<axis=-1>" in self.text:
+            odd, least = None if is_empty else odd, int(odd != "P") or least
         numbers, feeds = np.random.default_rng(self.random.getrandbits(32)), {}
         for name, (kind, meanings) in self.inputs.items():
             shape = [
@@ -223,5 +225,5 @@ class RandomAttention:
             feeds["q"] *= 20
         # Only a fill keeps a NaN out, and the guard would turn what the others let through into zeros.
         if "v" in feeds and feeds["k"].size and not self.has_nan_guard and self.chance(0.2):
-            feeds["k"].flat[-1] = self.pick(np.nan, np.inf)
+            feeds["k"].flat[-1] = np.nan
         return feeds

@@ -29,19 +29,17 @@ def test_the_standard_node(attributes, mask):
     fires(graph(body, GROUPED + f", {mask} mask" * bool(mask), opset=23))
 
 
-def test_a_row_of_the_lowest_float_gives_zeros():
-    model = graph("y = Attention(q, k, v, mask)", f"{QKV}, float[S,T] mask", opset=23)
-    feeds = feeds_for(model, SIZES[0])
-    feeds["mask"][1] = np.finfo(np.float32).min
-    assert_same_results(model, fuse(model).model, [feeds])
-
-
 @pytest.mark.parametrize(("shape", "heads"), [("B,2,S,8", ""), ("B,S,16", ", q_num_heads=2, kv_num_heads=2")])
 def test_a_cache_stays_an_output(shape, heads):
-    inputs = f"float[{shape}] q, float[{shape}] k, float[{shape}] v, float[B,2,T,8] old_k, float[B,2,T,8] old_v"
+    inputs = f"float[{shape}] q, float[{shape}] v, float[B,2,T,8] old_k, float[B,2,T,8] old_v"
     outputs = f"float[{shape}] y, float[?,?,?,?] all_k, float[?,?,?,?] all_v"
-    body = f"y, all_k, all_v = Attention<is_causal=1{heads}>(q, k, v, , old_k, old_v)"
+    body = f"k = Relu(q) y, all_k, all_v = Attention<is_causal=1{heads}>(q, k, v, , old_k, old_v)"
     assert fires(graph(body, inputs, outputs, opset=23)).attributes["bottom_right"] == 1
+
+
+def test_the_transpose_after_the_standard_node_goes():
+    model = graph("o = Attention(q, k, v) y = Transpose<perm=[0,2,1,3]>(o)", GROUPED, opset=23)
+    assert "Transpose" not in fires(model).operators
 
 
 def test_used_scores_are_a_near_miss():

@@ -8,7 +8,6 @@ import onnxruntime
 import pytest
 
 import ortops
-from tests.fusion.graphs import session
 from tests.fusion.random_attention import RandomAttention
 
 RUNS = 12
@@ -17,11 +16,12 @@ TOLERANCE = 1e-2
 NAMES_ITS_CAUSE = re.compile(r"ortops check: \w+|(Attention|SoftmaxDropout): .*: expected")
 
 
-def _as_it_is(model):
+def _as_it_is(model, kind=onnxruntime.InferenceSession):
+    """The optimiser is off, because it does trust axis names."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return kind(model.SerializeToString(), options)
 
 
 def _compare(original, fused, feeds, breaks_sizes):
@@ -45,7 +45,7 @@ def outcomes_of(seed):
     attention = RandomAttention(seed)
     model, report = ortops.fuse(attention.model)
     outcomes = Counter([*report.counts, *(feature for fused in report.fused for feature in fused.absorbed)])
-    original, fused = _as_it_is(attention.model), session(model, ortops.InferenceSession)
+    original, fused = _as_it_is(attention.model), _as_it_is(model, ortops.InferenceSession)
     for run in range(RUNS):
         feeds = attention.feeds(breaks_sizes=run >= RUNS / 3)
         try:

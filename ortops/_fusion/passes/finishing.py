@@ -14,7 +14,8 @@ from ortops._options import Options
 
 def raise_opset(model: ir.Model, _: Options) -> Report:
     opset = model.opset_imports.get("", MIN_OPSET)
-    if opset >= MIN_OPSET or not any(our_nodes(model)):
+    is_edited = any(not node.domain and (node.version or 0) >= MIN_OPSET for node in model.graph.all_nodes())
+    if opset >= MIN_OPSET or not (is_edited or any(our_nodes(model))):
         return Report()
     editor = Editor(model)
     opsets.convert(editor)

@@ -11,7 +11,7 @@ from ortops._fusion.editing.editor import Editor, Rules
 from ortops._fusion.editing.report import Report
 from ortops._fusion.graph.nodes import op_of
 from ortops._fusion.rules import deformable, softmax
-from ortops._fusion.rules.attention import attention_nodes, spelled_attention, unfusable
+from ortops._fusion.rules.attention import attention_nodes, spelled_attention, unfusable, vendor_attention
 from ortops._operators.bodies import our_nodes
 from ortops._operators.signature import DOMAIN
 from ortops._options import Options
@@ -21,6 +21,7 @@ _RULES: Rules = {
     "Attention": (attention_nodes.fuse_standard,),
     f"{DOMAIN}::Attention": (attention_nodes.improve_ours,),
     **deformable.RULES,
+    **vendor_attention.RULES,
     **unfusable.RULES,
 }
 

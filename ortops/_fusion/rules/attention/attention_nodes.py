@@ -149,12 +149,20 @@ def match_operands(
         stops.append(
             operands.upstream(facts, tensor, view, through_scales and scale is not None and shape is not value)
         )
-    axes = list(views.named(QUERY_ROLES, (batch, heads, query[2], value[3])))
-    view = tuple(axes[output_perm.index(axis)] for axis in range(4))
-    if len(facts.shape(output) or ()) == 3:
-        view = (*view[:2], view[2] + view[3])
+    view = _result_view(facts, output, output_perm, (batch, heads, query[2], value[3]))
     sizes = {BATCH: batch, HEAD: heads, QUERY: query[2], KEY: key[2]}
     return AttentionMatch(sizes, stops[0], stops[1], stops[2], operands.downstream(facts, output, view), scale)
+
+
+def _result_view(facts: Facts, output: ir.Value, perm: tuple[int, ...], sizes: Shape) -> View:
+    """In the output's own symbols, which the nodes after it use. They differ where a mask or a cache is broadcast."""
+    shape, order = facts.shape(output) or (), [perm.index(axis) for axis in range(4)]
+    own = [sizes[role] for role in order]
+    for axis, size in enumerate(shape[: 4 if len(shape) == 4 else 2]):
+        if facts.likely(size) == facts.likely(own[axis]):
+            own[axis] = size
+    view = views.named([QUERY_ROLES[role] for role in order], own)
+    return (*view[:2], view[2] + view[3]) if len(shape) == 3 else view
 
 
 def _split_heads(g: Edit, node: ir.Node, index: int) -> Operand:
