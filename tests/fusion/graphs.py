@@ -9,6 +9,7 @@ import onnxruntime
 
 import ortops
 from ortops._fusion import Report, fuse_model
+from ortops._options import Options
 
 LOWEST = "-3.4028234663852886e38"
 QKV = "float[B,2,S,8] q, float[B,2,T,8] k, float[B,2,T,8] v"
@@ -97,17 +98,17 @@ class Result:
         return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in self.node.attribute}
 
 
-def fuse(model):
+def fuse(model, **options):
     """Fuse, and require a valid model with the same interface that a second pass leaves as it is."""
     editable = ir.from_proto(onnx.load_from_string(model.SerializeToString()))
-    report = fuse_model(editable)
+    report = fuse_model(editable, Options(**options))
     fused = ir.to_proto(editable)
     onnx.checker.check_model(fused)
     assert [value.name for value in fused.graph.input] == [value.name for value in model.graph.input]
     assert [value.name for value in fused.graph.output] == [value.name for value in model.graph.output]
     again = ir.from_proto(fused)
     before = ir.to_proto(again)
-    assert not fuse_model(again).fused
+    assert not fuse_model(again, Options(**options)).fused
     assert ir.to_proto(again) == before
     return Result(fused, report)
 
