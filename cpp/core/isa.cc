@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <string_view>
 
 #include "core/errors.h"
+#include "core/system.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -55,13 +55,12 @@ std::vector<Isa> supported_isas() {
 }
 
 Isa chosen_isa() {
-  const char* variable = std::getenv("ORTOPS_ISA");  // NOLINT(concurrency-mt-unsafe)
-  const std::string_view cap = variable == nullptr ? "" : variable;
+  const std::string cap = environment_variable("ORTOPS_ISA");
   if (cap.empty()) return fastest();
   if (cap == "baseline") return Isa{};
   const auto* found = std::ranges::find(kNames, cap);
   if (found == kNames.end()) {
-    throw ValueError("ORTOPS_ISA: expected " + std::string(kChoices) + ", got '" + std::string(cap) + "'");
+    throw ValueError("ORTOPS_ISA: expected " + std::string(kChoices) + ", got '" + cap + "'");
   }
   return std::min(fastest(), static_cast<Isa>(found - kNames.begin()));
 }
