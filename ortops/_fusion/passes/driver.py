@@ -9,13 +9,22 @@ import onnx_ir as ir
 from ortops._fusion.editing import opsets
 from ortops._fusion.editing.report import Report
 from ortops._fusion.passes.finishing import add_bodies, raise_opset
+from ortops._fusion.passes.normalising import fold_back, normalise, normalise_layers
+from ortops._fusion.passes.precision import apply_precision
 from ortops._fusion.passes.rules import apply_rules
+from ortops._fusion.passes.unpadding import prune, unpad
 from ortops._operators.bodies import root_graphs
 from ortops._options import PLAIN, Options, record_options
 
 # Each changes the model in place, leaves its nodes in order and says what it did.
 PASSES: tuple[Callable[[ir.Model, Options], Report], ...] = (
+    normalise,
     apply_rules,
+    unpad,
+    prune,
+    normalise_layers,
+    apply_precision,
+    fold_back,
     raise_opset,
     add_bodies,
 )

@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from ortops._fusion.editing.editor import NearMissError
 from ortops._fusion.graph import views
-from ortops._fusion.graph.dims import Dim, Shape
+from ortops._fusion.graph.dims import Dim
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import is_used, op_of, operands
+from ortops._fusion.graph.views import View
 from ortops._fusion.masks.bands import Band, Frame
-from ortops._fusion.masks.filters import ScoreChange
-from ortops._fusion.masks.masking import Masking, resolve
+from ortops._fusion.masks.filters import ScoreChange, possible_values
+from ortops._fusion.masks.masking import SWALLOWS, Masking, resolve
 from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY, Term
 from ortops._fusion.passes.unpadding.layouts import Layout, Place, on_axes, shape_of
 from ortops._fusion.passes.unpadding.padding import PADDED, REAL, Mask, MaskReader
@@ -37,6 +38,12 @@ class Attention:
     # Of the scores.
     sizes: dict[str, Dim]
     band: Band
+    # What hidden keys get, if they still count in a row that has no others.
+    faint: ir.Value | None
+
+    @property
+    def view(self) -> View:
+        return views.named(self.sizes, self.sizes.values())
 
     def packing(self, name: str) -> Layout:
         """One of `layouts`, with a place for the tokens even if there is just one."""
@@ -44,18 +51,16 @@ class Attention:
         batch, token = self.layouts[name]
         return Layout(batch, token or Place(perm.index(2) if name == "output" else perm[2], 1))
 
-    def layout_of_scores(self, shape: Shape, role: str) -> Layout:
-        return on_axes(shape, 0, 2 if role == QUERY else 3)
-
 
 def read_attention(facts: Facts, node: ir.Node) -> Attention | None:
     if op_of(node) != f"{DOMAIN}::Attention" or why_library_is_needed(node) or any(map(is_used, node.outputs[1:])):
         return None
     attributes = attributes_of(node)
     attributes.pop("revision", None)
-    if len(operands(node)) != len(ATTENTION.inputs) or attributes.keys() - FAINT_ATTENTION.attributes.keys():
+    inputs = dict(zip(FAINT_ATTENTION.inputs, operands(node), strict=False))
+    is_whole = len(inputs) == len(node.inputs) >= len(ATTENTION.inputs)
+    if not is_whole or attributes.keys() - FAINT_ATTENTION.attributes.keys():
         return None
-    inputs = dict(zip(ATTENTION.inputs, operands(node), strict=True))
     if any(facts.shape(inputs[name]) != (1,) for name in ("cu_seqlens_q", "cu_seqlens_k")):
         return None
     perms = {name: attributes[f"{name}_perm"] for name in ("query", "key", "value")}
@@ -71,14 +76,14 @@ def read_attention(facts: Facts, node: ir.Node) -> Attention | None:
     right = min(attributes["window_right"], 0) if attributes["causal"] else attributes["window_right"]
     is_aligned = (attributes["window_left"], right) != (OPEN, OPEN) or facts.scalar(inputs["alibi_slopes"]) != 0
     band = Band(attributes["window_left"], right, bool(attributes["bottom_right"]) if is_aligned else None)
-    return Attention(node, inputs, attributes, layouts, sizes, band)
+    faint = inputs.get("faint_bias") if facts.scalar(inputs.get("faint_bias")) != -math.inf else None
+    return Attention(node, inputs, attributes, layouts, sizes, band, faint)
 
 
 def hiding_terms(masks: MaskReader, attention: Attention) -> list[Term] | None:
     """The mask and the bias."""
-    view = views.named(attention.sizes, attention.sizes.values())
     try:
-        return [masks.reader.operand(attention.inputs[name], view) for name in ("mask", "bias")]
+        return [masks.reader.operand(attention.inputs[name], attention.view) for name in ("mask", "bias")]
     except NearMissError:
         return None
 
@@ -134,7 +139,16 @@ def padded_keys(masks: MaskReader, attention: Attention, mask: Mask, is_self: bo
     for_any = rest({KEY: REAL})
     for_real = rest({KEY: REAL, QUERY: REAL}) if is_self and not mask.is_counted else for_any
     gives_zeros = visible.number == 0 or bias.number == -math.inf
-    return PaddedKeys(attention, for_any, for_real, gives_zeros and not attention.attributes["mean_of_hidden_rows"])
+    gives_zeros = gives_zeros and not attention.attributes["mean_of_hidden_rows"] and attention.faint is None
+    return PaddedKeys(attention, for_any, for_real, gives_zeros)
+
+
+def can_be_dense(masks: MaskReader, attention: Attention) -> bool:
+    """Whether one bias can say what faint keys get. A sum is the same as a fill only if it swallows the scores."""
+    if attention.faint is None or not attention.attributes["faint_fills"]:
+        return True
+    levels = possible_values(masks.reader.operand(attention.faint, attention.view))
+    return levels is not None and max(levels) <= SWALLOWS
 
 
 def _hides_by_band_only(masks: MaskReader, masking: Masking) -> bool:

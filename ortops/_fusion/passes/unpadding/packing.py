@@ -18,7 +18,7 @@ from ortops._fusion.graph import views
 from ortops._fusion.graph.dims import order
 from ortops._fusion.graph.nodes import attribute, blaming, is_used, op_of, operand, operands
 from ortops._fusion.masks import terms
-from ortops._fusion.masks.terms import BATCH
+from ortops._fusion.masks.terms import BATCH, QUERY
 from ortops._fusion.passes.unpadding import selections, tokenwise
 from ortops._fusion.passes.unpadding.attentions import Attention, PaddedKeys
 from ortops._fusion.passes.unpadding.copying import Copier
@@ -114,7 +114,7 @@ class Packer(Copier):
                 self.g.replace(old, new)
 
     def _attention(self, step: PackedAttention) -> None:
-        g, (attention, queries, keys) = self.g, step
+        g, (attention, queries, keys, is_blind) = self.g, step
         given, inputs = attention.inputs, dict(attention.inputs)
         inputs["query_tokens"] = self._tokens(queries) if queries else self._everything(attention, "query")
         inputs["key_tokens"] = self._body if keys else self._everything(attention, "key")
@@ -125,8 +125,10 @@ class Packer(Copier):
             else:
                 inputs[name] = selections.unpad(g, given[name], self.digits(given[name], layout), layout, tokens, False)
         attributes = dict(attention.attributes)
-        if keys is not None and self._plan.blind == NO_TOKENS:
+        if keys is not None and not is_blind:
             self._drop_padding(keys, inputs, attributes)
+        elif attention.faint is not None:
+            self._make_dense(attention, inputs, attributes)
         (output,) = UNPADDED_ATTENTION.emit(
             g,
             {name: inputs[name] for name in UNPADDED_ATTENTION.inputs},
@@ -159,6 +161,27 @@ class Packer(Copier):
         inputs.update(mask=mask, bias=bias)
         attributes.update(causal=right == 0, window_left=left, window_right=right or OPEN)
         attributes.update(bottom_right=bool(bottom_right), mean_of_hidden_rows=0)
+
+    def _make_dense(self, attention: Attention, inputs: dict[str, Any], attributes: dict[str, Any]) -> None:
+        """The packed node knows no faint keys, so they get their place in the bias."""
+        g, (left, right, bottom_right) = self.g, attention.band
+
+        def distances() -> ir.Value:
+            queries, keys = (g.size(inputs[name], 1) for name in ("query_tokens", "key_tokens"))
+            first = g.Sub(keys, queries) if bottom_right else g.value(0)
+            return g.Sub(g.Range(0, keys, 1), g.Unsqueeze(g.Add(g.Range(0, queries, 1), first), [1]))
+
+        def bias() -> ir.Value:
+            visible = inputs["mask"]
+            if attributes["faint_band"]:
+                apart = distances()
+                visible = g.And(visible, g.And(g.GreaterOrEqual(apart, -left), g.LessOrEqual(apart, right)))
+            return g.Expand(g.Where(visible, *map(g.float32, (inputs["bias"], inputs["faint_bias"]))), [1] * 4)
+
+        given = (*(inputs[name] for name in ("mask", "bias", "faint_bias")), attention.band, attributes["faint_band"])
+        inputs.update(mask=None, bias=g.once((*given, attention.sizes[QUERY]), bias))
+        if attributes["faint_band"]:
+            attributes.update(causal=0, window_left=OPEN, window_right=OPEN)
 
     def _sum(self, node: ir.Node, layout: Layout) -> None:
         g, value = self.g, operand(node)

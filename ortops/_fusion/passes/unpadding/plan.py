@@ -16,7 +16,7 @@ from ortops._fusion.graph.nodes import FLOATS, RESHAPES, attribute, blaming, onl
 from ortops._fusion.graph.shape_rules import product_labels
 from ortops._fusion.masks.terms import BATCH, KEY, QUERY
 from ortops._fusion.passes.unpadding import flow, tokenwise
-from ortops._fusion.passes.unpadding.attentions import Attention, PaddedKeys, padded_keys
+from ortops._fusion.passes.unpadding.attentions import Attention, PaddedKeys, can_be_dense, padded_keys
 from ortops._fusion.passes.unpadding.layouts import Layout, Place, digits, on_axes, shape_of
 from ortops._fusion.passes.unpadding.padding import Mask, MaskReader
 from ortops._fusion.passes.unpadding.reads import NO_TOKENS, REAL_TOKENS, FixedRead, Tokens, fixed_read, is_pick
@@ -43,6 +43,8 @@ class PackedAttention(NamedTuple):
     # None for all of them, where they are another sequence than the masked one.
     queries: Tokens | None
     keys: PaddedKeys | None
+    # Whether one of its queries is among `Plan.blind`.
+    is_blind: bool
 
 
 class TokenSum(NamedTuple):
@@ -292,23 +294,25 @@ class Planner:
         is_static = all(digits(shape_of(self._facts, inputs[n]) or (), attention.packing(n)) for n in _OPERANDS)
         if (has_queries and queries is None) or (keys is None and (has_keys or queries is None)) or not is_static:
             return {}
-        if len({layout.batch is None for layout in layouts.values()}) > 1:
+        if len({layout.batch is None for layout in layouts.values()}) > 1 or (attention.faint and keys is None):
             return {}
+        is_blind = False
         if keys is not None and not keys.ignores_them_always:
             blind = self._blind_queries(keys, queries)
-            if blind is None:
+            if blind is None or (blind != NO_TOKENS and not can_be_dense(self._masks, attention)):
                 plan.obstacles[attention.node] = "a query of this Attention may see no key, and then reads padded ones"
                 return {}
             plan.blind |= blind
-        plan.steps[attention.node] = PackedAttention(attention, queries, keys)
+            is_blind = blind != NO_TOKENS
+        plan.steps[attention.node] = PackedAttention(attention, queries, keys, is_blind)
         wanted: dict[ir.Value, Need] = {}
         for name, tokens in zip(_OPERANDS, (queries, *[keys and REAL_TOKENS] * 2), strict=True):
             own = {layouts[name]: tokens} if tokens else {}
             wanted[inputs[name]] = _either(own, wanted.get(inputs[name], own))
         shape = shape_of(self._facts, inputs["bias"]) or ()
         if inputs["bias"] in self._masks.activations and len(shape) == 4:
-            sides = {QUERY: queries, KEY: keys and REAL_TOKENS}
-            found = {attention.layout_of_scores(shape, role): tokens for role, tokens in sides.items() if tokens}
+            sides = {2: queries, 3: keys and REAL_TOKENS}
+            found = {on_axes(shape, 0, axis): tokens for axis, tokens in sides.items() if tokens}
             has_batch = bool(layouts["key"].batch)
             wanted[inputs["bias"]] = {own: t for own, t in found.items() if own.token and bool(own.batch) == has_batch}
         return wanted

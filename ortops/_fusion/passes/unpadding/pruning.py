@@ -137,7 +137,7 @@ class _Pruner(Copier):
         attention = self._attentions[node]
         inputs, attributes = dict(attention.inputs), dict(node.attributes)
         inputs["query"] = self._fetch(inputs["query"], attention.layouts["query"], need.tokens)
-        for name in ("mask", "bias"):
+        for name in _overlays(attention):
             if (self.facts.shape(inputs[name]) or ())[-2:-1] not in ((), (1,)):
                 inputs[name] = self._cut(inputs[name], -2, need.tokens)
         if attention.band.bottom_right is not None:
@@ -147,13 +147,18 @@ class _Pruner(Copier):
 
 def _can_lose_queries(facts: Facts, attention: Attention, need: _Need, varying: frozenset[ir.Value]) -> bool:
     """A mask of queries by keys that follows the padding is kept whole, so that `--unpad` can still read it."""
-    for value in (attention.inputs["mask"], attention.inputs["bias"]):
+    for value in (attention.inputs[name] for name in _overlays(attention)):
         shape = facts.shape(value)
         if shape is None or (value in varying and shape[-2:-1] not in ((), (1,))):
             return False
     is_aligned = attention.band.bottom_right in (None, need.tokens.last > 0)
     is_square = attention.sizes[QUERY] == attention.sizes[KEY]
-    return need.layout == attention.layouts["output"] and (is_aligned or is_square)
+    may_be_pruned = isinstance(attention.sizes[QUERY], int) and not is_square
+    return need.layout == attention.layouts["output"] and (is_aligned or is_square) and not may_be_pruned
+
+
+def _overlays(attention: Attention) -> list[str]:
+    return [name for name in ("mask", "bias", "faint_bias") if name in attention.inputs]
 
 
 def _either(a: _Need | None, b: _Need | None) -> _Need | None:

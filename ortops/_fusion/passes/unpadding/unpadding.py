@@ -20,10 +20,11 @@ from ortops._fusion.passes.unpadding.packing import Packer
 from ortops._fusion.passes.unpadding.padding import MaskReader
 from ortops._fusion.passes.unpadding.plan import Packed, PackedAttention, Plan, Planner
 from ortops._fusion.passes.unpadding.reads import NO_TOKENS
+from ortops._fusion.passes.unpadding.sequences import without_sequences
 from ortops._fusion.passes.unpadding.tokenwise import DYNAMIC_QUANTIZERS
 from ortops._operators import UNPADDED_ATTENTION
 from ortops._operators.signature import DOMAIN
-from ortops._options import Options, Padding, record_padding
+from ortops._options import Options, Padding, record_padding, recorded_padding
 
 
 def unpad(model: ir.Model, options: Options) -> Report:
@@ -32,15 +33,17 @@ def unpad(model: ir.Model, options: Options) -> Report:
         return Report()
     has_attention = any(op_of(node) == f"{DOMAIN}::Attention" for node in model.graph)
     converted, report = raise_opset(model, options) if has_attention else Report(), Report()
+    done = {padding.mask for padding in recorded_padding(model.metadata_props)}
     while True:
-        editor = Editor(model)
-        plans = list(_plans(editor))
+        editor = without_sequences(model)
+        plans = [plan for plan in _plans(editor) if plan.is_worth_it or plan.mask.name not in done]
         best = max((plan for plan in plans if plan.is_worth_it), key=lambda plan: len(plan.steps), default=None)
         if best is None:
             return converted + report + _why_not(model, plans, report)
         packer = Packer(editor, best)
         try:
             report += _pack(editor, packer, best)
+            done.add(best.mask.name)
         except NearMissError as miss:
             packer.g.discard()
             return converted + report + Report(notes=(f"{best.mask.name} was not unpadded, because {miss}.",))
