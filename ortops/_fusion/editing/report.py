@@ -30,15 +30,29 @@ class NearMiss:
 
 
 @dataclass(frozen=True)
+class Suggestion:
+    """An option of `fuse` that would gain more on the model."""
+
+    option: str
+    effect: str
+
+
+@dataclass(frozen=True)
 class Report:
     """What was fused, what nearly was, and what else happened to the model."""
 
     fused: tuple[Fused, ...] = ()
     near_misses: tuple[NearMiss, ...] = ()
     notes: tuple[str, ...] = ()
+    suggestions: tuple[Suggestion, ...] = ()
 
     def __add__(self, later: Report) -> Report:
-        return Report(self.fused + later.fused, self.near_misses + later.near_misses, self.notes + later.notes)
+        return Report(
+            self.fused + later.fused,
+            self.near_misses + later.near_misses,
+            self.notes + later.notes,
+            self.suggestions + later.suggestions,
+        )
 
     @property
     def counts(self) -> dict[str, int]:
@@ -52,6 +66,7 @@ class Report:
             "fused": [{**asdict(item), "absorbed": list(item.absorbed)} for item in self.fused],
             "near_misses": [asdict(miss) for miss in self.near_misses],
             "notes": list(self.notes),
+            "suggestions": [asdict(suggestion) for suggestion in self.suggestions],
         }
 
     def __str__(self) -> str:
@@ -65,4 +80,8 @@ class Report:
         for (operator, reason), names in places.items():
             lines.append(f"Not fused as {operator}, because {reason}:")
             lines.extend(f"  at {name}" for name in names)
-        return "\n".join(printable(line) for line in (*lines, *self.notes))
+        lines += self.notes
+        if self.suggestions:
+            lines.append("Options that would gain more on this model:")
+            lines.extend(f"  {suggestion.option}: {suggestion.effect}" for suggestion in self.suggestions)
+        return "\n".join(map(printable, lines))

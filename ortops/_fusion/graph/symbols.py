@@ -115,6 +115,9 @@ class Symbols:
         args = tuple(map(self.likely, given))
         if op == BROADCAST:
             return max(args, key=dims.typical)
+        # `x[:, :1]` meets longer axes because it is broadcast, not because it is as long.
+        if op == SLICE and args[2] - args[1] == 1:
+            return 1
         if op == SLICE and at_most(0, args[1]) and at_most(args[1], args[2]) and at_most(args[2], args[0]):
             return args[2] - args[1]
         whole = quotient(*args) if op == FLOOR_DIVISION else None

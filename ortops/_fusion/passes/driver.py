@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ortops._fusion.editing import opsets
 from ortops._fusion.editing.report import Report
+from ortops._fusion.passes.advice import suggest_options
 from ortops._fusion.passes.finishing import add_bodies, raise_opset
 from ortops._fusion.passes.normalising import fold_back, normalise, normalise_layers
 from ortops._fusion.passes.precision import apply_precision
@@ -26,6 +27,7 @@ PASSES: tuple[Callable[[ir.Model, Options], Report], ...] = (
     apply_precision,
     fold_back,
     raise_opset,
+    suggest_options,
     add_bodies,
 )
 

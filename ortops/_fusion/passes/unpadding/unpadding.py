@@ -49,6 +49,11 @@ def unpad(model: ir.Model, options: Options) -> Report:
             return converted + report + Report(notes=(f"{best.mask.name} was not unpadded, because {miss}.",))
 
 
+def can_unpad(model: ir.Model) -> bool:
+    """It may leave `model` with other nodes of the same meaning."""
+    return any(plan.is_worth_it for plan in _plans(without_sequences(model)))
+
+
 def _plans(editor: Editor) -> Iterator[Plan]:
     graph, facts = editor.model.graph, editor.facts
     attentions = {node: found for node in graph if (found := read_attention(facts, node))}
