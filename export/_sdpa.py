@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortops._operators import ATTENTION
+from ortops._operators import ATTENTION, output_shapes
 from ortops._operators.builder import Builder
 from ortops.export._seeds import fresh_seed
 
@@ -80,11 +80,18 @@ def scaled_dot_product_attention(
 
 def _output_shape(*heads: ir.Value) -> ir.Shape:
     """The node's, as far as it is sure: nothing else can infer it."""
-    query, key, value = ([1, 1, *(tensor.shape or ())] for tensor in heads)
-    is_merged = max(map(len, (query, key, value))) > 2 + 4
-    batch = query[-4] if query[-4] == key[-4] == value[-4] and not is_merged else None
-    count = query[-3] if query[-3] != 1 or key[-3] == value[-3] == 1 else None
-    return ir.Shape([batch, count, query[-2], value[-1]])
+    shapes = {name: [1, 1, *(tensor.shape or ())] for name, tensor in zip(ATTENTION.inputs, heads, strict=False)}
+    for shape in shapes.values():
+        shape[:-3] = [shape[-4] if len(shape) <= 2 + 4 else None]  # several batch axes have become one
+    if shapes["query"][1] == 1 and not shapes["key"][1] == shapes["value"][1] == 1:
+        shapes["query"][1] = None  # its head has been repeated
+    return ir.Shape(output_shapes.attention(shapes, ATTENTION.attributes, _sure_broadcast)[0])
+
+
+def _sure_broadcast(shapes: list[output_shapes.Shape]) -> output_shapes.Shape:
+    """Of shapes of one rank. Where sizes differ in name, either may be the 1."""
+    longer = ({size for size in sizes if size != 1} or {1} for sizes in zip(*shapes, strict=True))
+    return tuple(sizes.pop() if len(sizes) == 1 else None for sizes in longer)
 
 
 def _example(tensor: ir.Value) -> Sequence[Any]:

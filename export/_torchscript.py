@@ -12,14 +12,13 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.onnx import register_custom_op_symbolic, symbolic_helper, unregister_custom_op_symbolic  # type: ignore[attr-defined]
-from torch.onnx._internal.torchscript_exporter import symbolic_opset13
-from torch.onnx._internal.torchscript_exporter.registration import registry
+from torch.onnx import register_custom_op_symbolic, unregister_custom_op_symbolic  # type: ignore[attr-defined]
 
 from ortops._operators import DROPOUT_MASK
 from ortops._operators.signature import DOMAIN, MIN_OPSET
 from ortops.export._sdpa import EXAMPLE_SHAPE
 from ortops.export._symbolics import Symbolic, replay, symbolic_for
+from ortops.torch import _private
 from ortops.torch._operator import OPERATORS, Operator
 
 # A symbolic that is registered for the exporter's base opset serves all others.
@@ -51,9 +50,9 @@ def keeping_unflatten_dynamic() -> contextlib.AbstractContextManager[None]:
 
 
 def _unflatten(g: Any, data: Any, dim: Any, sizes: Any) -> Any:
-    rank = symbolic_helper._get_tensor_rank(data)
-    if rank is None or not symbolic_helper._is_constant(dim):
-        return symbolic_opset13.unflatten(g, data, dim, sizes)
+    rank = _private.torchscript_rank(data)
+    if rank is None or not _private.torchscript_is_constant(dim):
+        return _private.torchscript_unflatten(g, data, dim, sizes)
     axis = _python_value(dim) % rank
     shape = g.op("Shape", data)
 
@@ -66,8 +65,7 @@ def _unflatten(g: Any, data: Any, dim: Any, sizes: Any) -> Any:
 
 @contextlib.contextmanager
 def _registered(name: str, function: Callable[..., Any]) -> Iterator[None]:
-    group = registry.get_function_group(name)
-    if group is not None and group._functions._overrides:
+    if _private.has_custom_symbolic(name):
         yield
         return
     register_custom_op_symbolic(name, function, MIN_OPSET)
@@ -93,7 +91,7 @@ def _output_types(operator: Operator, g: Any, values: Sequence[Any]) -> list[tup
 
     def unknown() -> torch.SymInt:
         size: torch.SymInt = symbols.create_unbacked_symint()
-        torch._check(size >= 0)  # type: ignore[no-untyped-call]
+        _private.check(size >= 0)
         return size
 
     def described(value: Any, traced: Any, is_tensor: bool) -> Any:
@@ -114,7 +112,7 @@ def _translate(op: Any, symbolic: Symbolic, g: Any, values: Sequence[Any]) -> An
     natives: dict[ir.Value, Any] = {}
 
     def argument(value: Any, traced: Any, is_tensor: bool) -> Any:
-        if not is_tensor and symbolic_helper._is_constant(value):
+        if not is_tensor and _private.torchscript_is_constant(value):
             return _python_value(value)
         stand_in = _stand_in(value, traced)
         natives[stand_in] = value
@@ -127,20 +125,20 @@ def _translate(op: Any, symbolic: Symbolic, g: Any, values: Sequence[Any]) -> An
 
 def _arguments(op: Any, g: Any, values: Sequence[Any]) -> Iterator[tuple[Any, Any, bool]]:
     """Each argument as exported and as traced, and whether it is a tensor. By now numbers look like tensors too."""
-    for value, traced, declared in zip(values, g.original_node.inputs(), op._schema.arguments, strict=True):
-        yield value, traced, "Tensor" in str(declared.type) and not symbolic_helper._is_none(value)
+    for value, traced, declared in zip(values, g.original_node.inputs(), _private.schema_of(op).arguments, strict=True):
+        yield value, traced, "Tensor" in str(declared.type) and not _private.torchscript_is_none(value)
 
 
 def _python_value(value: Any) -> Any:
-    if symbolic_helper._is_none(value):
+    if _private.torchscript_is_none(value):
         return None
     return value.node().t("value").tolist()
 
 
 def _sizes(value: Any, traced: Any) -> Sequence[int | None] | None:
     """None stands for a dynamic axis, or for all of them if not even the rank is known."""
-    known: list[int | None] | None = symbolic_helper._get_tensor_sizes(value)
-    rank = symbolic_helper._get_tensor_rank(traced)
+    known: list[int | None] | None = _private.torchscript_sizes(value)
+    rank = _private.torchscript_rank(traced)
     return [None] * rank if known is None and rank is not None else known
 
 
@@ -155,7 +153,7 @@ def _stand_in(value: Any, traced: Any) -> ir.Value:
         shape=None if sizes is None else ir.Shape(sizes),
         type=None if dtype is None else ir.TensorType(from_torch_dtype(dtype)),
     )
-    if (example := symbolic_helper._get_tensor_sizes(traced)) is not None:
+    if (example := _private.torchscript_sizes(traced)) is not None:
         stand_in.meta[EXAMPLE_SHAPE] = example
     if value.node().kind() == "onnx::Constant":
         stand_in.const_value = ir.tensor(value.node().t("value"))

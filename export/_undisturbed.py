@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ortops.torch import _private
+
 
 @contextlib.contextmanager
 def undisturbed(model: object) -> Iterator[None]:
@@ -17,9 +19,10 @@ def undisturbed(model: object) -> Iterator[None]:
 
     The fast path of `nn.Transformer` is off meanwhile: it is one opaque operator that no exporter knows.
     """
-    everything = model.modules() if isinstance(model, nn.Module) else ()
+    everything = list(model.modules()) if isinstance(model, nn.Module) else []
+    modes = [(module, module.training) for module in everything if hasattr(module, "training")]
     modules = [module for module in everything if not isinstance(module, torch.jit.ScriptModule)]
-    tables: list[Any] = [table for module in modules for table in (vars(module), module._parameters, module._buffers)]
+    tables: list[Any] = [table for module in modules for table in (vars(module), *_private.tables_of(module))]
     saved = [copy.copy(table) for table in tables]
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
@@ -31,6 +34,8 @@ def undisturbed(model: object) -> Iterator[None]:
         for table, content in zip(tables, saved, strict=True):
             table.clear()
             table.update(content)
+        for module, mode in modes:  # a script module keeps it elsewhere
+            module.training = mode
 
 
 def buffers_kept(model: object) -> contextlib.AbstractContextManager[None]:

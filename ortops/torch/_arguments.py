@@ -44,6 +44,8 @@ def expect_dense_or_none(operator: str, **tensors: Any) -> None:
 
 
 def real(operator: str, name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     if isinstance(value, Tensor) and value.requires_grad:
         raise TypeError(f"{operator}: {name}: expected a number, got a tensor that requires a gradient")
     if isinstance(value, Tensor) and any(size != 1 for size in sizes_of(value)):
@@ -103,7 +105,7 @@ def draw_seed() -> Tensor:
     is_ordinary = _eager.is_ordinary([parts])
     low, middle, high = parts.tolist() if is_ordinary else parts.unbind()
     seed = low + middle * 2**21 + high * 2**42
-    return torch.tensor(seed, device="cpu") if is_ordinary else seed
+    return torch.scalar_tensor(seed, dtype=torch.int64, device="cpu") if is_ordinary else seed
 
 
 def randomness(operator: str, p: float, seed: int | Tensor | None, offset: int) -> dict[str, Any]:
@@ -118,8 +120,8 @@ def randomness(operator: str, p: float, seed: int | Tensor | None, offset: int) 
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    device = tensor.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    enabled = (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
 
 

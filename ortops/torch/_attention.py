@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,22 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortops._operators import ATTENTION, ATTENTION_GRAD
+from ortops._operators import ATTENTION, ATTENTION_GRAD, output_shapes
 from ortops._operators.attention import BHSD, BSHD, OPEN
-from ortops.torch import _arguments, _plain
+from ortops.torch import _arguments, _eager, _plain, _private
 from ortops.torch._operator import Arguments, Gradient, Operator
 
 _NAME = ATTENTION.name
 _HEADS = ("query", "key", "value")
 _SMALLEST_FLOAT32 = torch.finfo(torch.float32).tiny  # a smaller soft cap would reach the kernel as 0, which means none
-
-
-def _outputs(a: Arguments) -> list[tuple[Sequence[int], torch.dtype]]:
-    query, key, value = ([a[name].shape[axis] for axis in a[f"{name}_perm"]] for name in _HEADS)
-    batch = next((shape[0] for shape in (query, key) if not (isinstance(shape[0], int) and shape[0] == 1)), value[0])
-    rows = (batch, query[1], query[2])
-    shape = [(*rows, value[3])[axis] for axis in a["output_perm"]]
-    return [(shape, a["query"].dtype), (rows, torch.float32), (rows, torch.float32), (shape, torch.float32)]
 
 
 def outputs_for_backward(dtype: torch.dtype) -> int:
@@ -50,9 +43,23 @@ def gradients(grad: Tensor, a: Arguments, outputs: Sequence[Tensor], needed: Seq
     return BACKWARD.rule(grad, {**a, **saved}, (), needed)
 
 
-FORWARD = Operator(ATTENTION, _outputs, _plain.attention)
+FORWARD = Operator(ATTENTION, output_shapes.attention, _plain.attention)
 BACKWARD = Gradient(ATTENTION_GRAD, float32=("bias", "sinks"))
-FORWARD.differentiate(gradients, saves_outputs=True)
+_FROM_OUTPUT = BACKWARD.shortcut(FORWARD, ("output", "row_max", "row_sum"))
+_FROM_UNROUNDED = BACKWARD.shortcut(FORWARD, ("", "row_max", "row_sum", "output"))
+_INPUTS, _ATTRIBUTES = FORWARD.signature.inputs, FORWARD.signature.attributes
+_WANTED = [*_ATTRIBUTES].index("wanted")
+
+
+def _shortcut(grad: Tensor, saved: Sequence[Any], attributes: tuple[Any, ...], needs: tuple[bool, ...]) -> Any:
+    wanted = outputs_for_backward(grad.dtype)
+    if attributes[_WANTED] & wanted != wanted:
+        inputs = saved[: len(_INPUTS)]
+        saved = (*inputs, *FORWARD.call({**FORWARD.named((*inputs, *attributes)), "wanted": wanted}))
+    return (_FROM_UNROUNDED if wanted & 0b1000 else _FROM_OUTPUT)(grad, saved, attributes, needs)
+
+
+FORWARD.differentiate(gradients, saves_outputs=True, shortcut=_shortcut)
 
 
 def attention(
@@ -81,6 +88,9 @@ def attention(
     True in a bool mask means visible, and a row with nothing visible gives zeros. Key and value may have fewer heads
     than the query, whatever `enable_gqa` says. docs/attention.md describes the other arguments.
     """
+    is_drop_in = window is cu_seqlens_q is cu_seqlens_k is alibi_slopes is sinks is softcap is seed is None
+    if is_drop_in and _is_simple(query, key, value, attn_mask, dropout_p, scale, layout, align, offset):
+        return _simply(query, key, value, attn_mask, dropout_p, bool(is_causal), scale)
     _arguments.expect_dense(_NAME, query=query, key=key, value=value)
     _arguments.expect_dense_or_none(_NAME, attn_mask=attn_mask, alibi_slopes=alibi_slopes, sinks=sinks)
     if (dtype := _arguments.autocast_dtype(query)) is not None:
@@ -103,6 +113,50 @@ def attention(
         if lengths is not None:
             raise ValueError(f"{_NAME}: {name}: expected None unless the layout is 'THD', got {lengths!r:.80}")
     return _dense((query, key, value), attn_mask, layout, options)
+
+
+def _is_simple(query: Any, key: Any, value: Any, mask: Any, p: Any, scale: Any, *options: Any) -> bool:
+    """Whether the kernel takes these as they are. The general way's Python costs more than a small kernel."""
+    if not _eager.is_ordinary((query, key, value) if mask is None else (query, key, value, mask)):
+        return False
+    queries, keys, values = query.shape, key.shape, value.shape
+    return (
+        len(queries) == len(keys) == len(values) == 4
+        and (queries[0], keys[0], keys[1]) == (keys[0], values[0], values[1])
+        and (mask is None or mask.dim() <= 4)
+        and query.dtype != torch.float64
+        and type(p) in (float, int)
+        and 0 <= p <= 1
+        and (scale is None or type(scale) is float)
+        and (*map(type, options), *options) == (str, str, int, "BHSD", "top_left", 0)
+        and not torch.is_autocast_enabled("cpu")
+        and not _private.may_have_tangents()
+    )
+
+
+def _simply(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, causal: bool, scale: float | None
+) -> Tensor:
+    trains = _eager.records_gradients((query, key, value) if mask is None else (query, key, value, mask))
+    swapped = is_transposed(query), is_transposed(key), is_transposed(value)
+    if swapped[0]:
+        query = query.transpose(1, 2)
+    if swapped[1]:
+        key = key.transpose(1, 2)
+    if swapped[2]:
+        value = value.transpose(1, 2)
+    masks = (None, mask) if mask is not None and mask.is_floating_point() else (mask, None)
+    inputs = (query, key, value, *masks, None, None, None, None, _arguments.draw_seed() if p else None)
+    attributes = _attributes(swapped, p, causal, scale, outputs_for_backward(query.dtype) if trains else 0b1)
+    output = FORWARD.first_output(inputs, attributes, trains)
+    return output.transpose(1, 2) if swapped[0] else output
+
+
+@functools.lru_cache(64)
+def _attributes(swapped: tuple[bool, ...], p: float, causal: bool, scale: float | None, wanted: int) -> tuple[Any, ...]:
+    layouts = _layouts([BSHD if swap else BHSD for swap in swapped])
+    rules = _score_rules(scale, None, causal, None, "top_left")
+    return tuple({**_ATTRIBUTES, **layouts, **rules, "dropout_p": float(p), "wanted": wanted}.values())
 
 
 def _score_rules(scale: Any, softcap: Any, is_causal: bool, window: Any, align: str) -> dict[str, Any]:
@@ -128,10 +182,13 @@ def _window_side(side: Any) -> int:
     return _arguments.int64(_NAME, "window", max(-OPEN, min(side, OPEN)) if isinstance(side, int) else side)
 
 
-def _run(heads: Sequence[Tensor], perms: Sequence[tuple[int, ...]], options: Arguments) -> Tensor:
+def _layouts(perms: Sequence[tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
     """The output takes the query's order of axes."""
-    layouts = {f"{name}_perm": perm for name, perm in zip(_HEADS, perms, strict=True)}
-    output: Tensor = FORWARD(**dict(zip(_HEADS, heads, strict=True)), **layouts, output_perm=perms[0], **options)[0]
+    return {"query_perm": perms[0], "key_perm": perms[1], "value_perm": perms[2], "output_perm": perms[0]}
+
+
+def _run(heads: Sequence[Tensor], perms: Sequence[tuple[int, ...]], options: Arguments) -> Tensor:
+    output: Tensor = FORWARD(query=heads[0], key=heads[1], value=heads[2], **_layouts(perms), **options)[0]
     return output
 
 
@@ -194,7 +251,8 @@ def _dense(heads: Sequence[Tensor], mask: Tensor | None, layout: str, options: A
 
 def is_transposed(heads: Tensor) -> bool:
     """Whether this [B, H, S, D] tensor lies in memory as [B, S, H, D], the order that a projection writes."""
-    return heads.dim() == 4 and bool(0 < heads.stride(1) < heads.stride(2))
+    strides = heads.stride()
+    return len(strides) == 4 and bool(0 < strides[1] < strides[2])
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:

@@ -9,21 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ortops._operators import DEFORMABLE_ATTENTION, DEFORMABLE_ATTENTION_GRAD
+from ortops._operators import DEFORMABLE_ATTENTION, DEFORMABLE_ATTENTION_GRAD, output_shapes
 from ortops.torch import _arguments, _plain
-from ortops.torch._operator import Arguments, Gradient, Operator
+from ortops.torch._operator import Gradient, Operator
 
 _NAME = DEFORMABLE_ATTENTION.name
 
 
-def _outputs(a: Arguments) -> list[tuple[Sequence[int], torch.dtype]]:
-    batch, _, heads, channels = a["value"].shape
-    return [((batch, a["sampling_locations"].shape[1], heads * channels), a["value"].dtype)]
-
-
-FORWARD = Operator(DEFORMABLE_ATTENTION, _outputs, _plain.deformable_attention)
+FORWARD = Operator(DEFORMABLE_ATTENTION, output_shapes.deformable_attention, _plain.deformable_attention)
 BACKWARD = Gradient(DEFORMABLE_ATTENTION_GRAD, float32=("sampling_locations", "attention_weights"))
-FORWARD.differentiate(BACKWARD.rule)
+FORWARD.differentiate(BACKWARD)
 
 
 def deformable_attention(

@@ -8,18 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ortops._operators import DROPOUT, DROPOUT_MASK
+from ortops._operators import DROPOUT, DROPOUT_MASK, output_shapes
 from ortops.torch import _arguments, _plain
-from ortops.torch._operator import Arguments, Operator
+from ortops.torch._operator import Operator
 
 
-def _mask_outputs(_: Arguments) -> list[tuple[Sequence[Any], torch.dtype]]:
-    return [((torch.library.get_ctx().new_dynamic_size(),), torch.uint8)]
+def _mask_shape(*_: Any) -> list[output_shapes.Shape]:
+    """It depends on the values of an input."""
+    return [(torch.library.get_ctx().new_dynamic_size(),)]
 
 
-FORWARD = Operator(DROPOUT, lambda a: [(a["input"].shape, a["input"].dtype)], _plain.dropout)
-FORWARD.differentiate(lambda grad, a, _outputs, _needed: {"input": FORWARD(input=grad, **a)}, unsaved=("input",))
-MASK = Operator(DROPOUT_MASK, _mask_outputs)
+FORWARD = Operator(DROPOUT, output_shapes.dropout, _plain.dropout)
+FORWARD.differentiate(
+    lambda grad, a, _outputs, _needed: {"input": FORWARD(input=grad, **a)},
+    unsaved=("input",),
+    shortcut=lambda grad, saved, attributes, _: (FORWARD.first_output((grad, *saved), attributes, False), None, None),
+)
+MASK = Operator(DROPOUT_MASK, _mask_shape)
 
 
 def dropout_mask(shape: Sequence[int], p: float, seed: int | Tensor | None, offset: int = 0) -> Tensor:

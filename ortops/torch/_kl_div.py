@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
-from ortops._operators import KL_DIV, KL_DIV_GRAD, KL_DIV_LOGITS, KL_DIV_LOGITS_GRAD
+from ortops._operators import KL_DIV, KL_DIV_GRAD, KL_DIV_LOGITS, KL_DIV_LOGITS_GRAD, output_shapes
 from ortops._operators.kl_div import REDUCTIONS
 from ortops.torch import _arguments, _plain
-from ortops.torch._operator import Arguments, Gradient, Operator
+from ortops.torch._operator import Gradient, Operator
 
-
-def _outputs(a: Arguments) -> list[tuple[Sequence[int], torch.dtype]]:
-    first, second = list(a.values())[:2]
-    shape = torch.broadcast_shapes(first.shape, second.shape) if REDUCTIONS[a["reduction"]] == "none" else ()  # type: ignore[no-untyped-call]
-    return [(shape, first.dtype)]
-
-
-FORWARD = Operator(KL_DIV, _outputs, _plain.kl_div)
-FORWARD.differentiate(Gradient(KL_DIV_GRAD).rule)
-FROM_LOGITS = Operator(KL_DIV_LOGITS, _outputs, _plain.kl_div_logits)
-FROM_LOGITS.differentiate(Gradient(KL_DIV_LOGITS_GRAD).rule)
+FORWARD = Operator(KL_DIV, output_shapes.kl_div, _plain.kl_div)
+FORWARD.differentiate(Gradient(KL_DIV_GRAD))
+FROM_LOGITS = Operator(KL_DIV_LOGITS, output_shapes.kl_div, _plain.kl_div_logits)
+FROM_LOGITS.differentiate(Gradient(KL_DIV_LOGITS_GRAD))
 
 
 def _reduction(operator: str, reduction: str | int) -> int:

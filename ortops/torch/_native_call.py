@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
+import warnings
 from collections.abc import Callable, Sequence
+from operator import mul
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ortops import _native
+from ortops.torch import _private
 
 # By their numbers in ONNX's TensorProto, which is how the kernels name types.
 _DTYPES = {
@@ -29,38 +31,43 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _UNKNOWN_CODE = -1
 _CPU = torch.device("cpu")
+with torch.inference_mode(False):  # autograd saves it
+    _NOTHING = torch.empty(0, device=_CPU)
 
 
 def use_pytorch_threads() -> None:
-    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    _native.use_parallel_for(ctypes.cast(parallel_for, ctypes.c_void_p).value or 0)
+    if not (address := _private.parallel_for_address()):
+        warnings.warn(f"PyTorch {torch.__version__} does not lend its threads, so ortops runs on one", stacklevel=2)
+    _native.use_parallel_for(address)
 
 
 use_pytorch_threads()
 _native.instruction_set()  # an unknown ORTOPS_ISA should fail at import
 
 
-def run(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any]) -> list[Tensor]:
-    """Run a kernel on the first input's device and return its outputs."""
+def run(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any], needed: int = -1) -> list[Tensor]:
+    """Run a kernel on the first input's device and return its outputs.
+
+    A caller that will not pass on the outputs that are not `wanted` gives that as `needed`, and saves allocating them.
+    """
     outputs: dict[int, Tensor] = {}
-    device = _CPU if inputs[0] is None else inputs[0].device
+    first = inputs[0]
+    device = _CPU if first is None or first.is_cpu else first.device
 
     def allocate(index: int, code: int, shape: list[int]) -> int:
-        outputs[index] = torch.empty(shape, dtype=_DTYPES[code], device=device)
-        return outputs[index].data_ptr()
+        if not needed >> index & 1:
+            outputs[index] = _NOTHING
+            return 0
+        output = outputs[index] = torch.empty(shape, dtype=_DTYPES[code], device=device)
+        return output.data_ptr()
 
-    described = [
-        None
-        if tensor is None
-        else (_address(name, tensor), _CODES.get(tensor.dtype, _UNKNOWN_CODE), tensor.shape, tensor.stride())
-        for tensor in inputs
-    ]
-    if device == _CPU:
+    described = [None if tensor is None else _described(name, tensor) for tensor in inputs]
+    if device is _CPU:
         _native.run(name, described, attributes, allocate, torch.get_num_threads())
     else:
         with torch.cuda.device(device.index):
             _native.run_on_cuda(name, described, attributes, allocate, *_cuda_context(device))
-    return [outputs[index] for index in range(len(outputs))]
+    return [*map(outputs.__getitem__, range(len(outputs)))]
 
 
 def _cuda_context(device: torch.device) -> tuple[Callable[[int], int], int, int, bool]:
@@ -75,19 +82,16 @@ def _cuda_context(device: torch.device) -> tuple[Callable[[int], int], int, int,
     return scratch, device.index, stream, torch.are_deterministic_algorithms_enabled()
 
 
-def _address(name: str, tensor: Tensor) -> int:
-    address = tensor.data_ptr()
-    count = tensor.numel()
-    if count and not tensor.is_contiguous():
-        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+def _described(name: str, tensor: Tensor) -> tuple[int, int, Sequence[int], Sequence[int]]:
+    address, shape, strides, dtype = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    end = tensor.storage_offset() + sum(map(mul, shape, strides)) - sum(strides) + 1
     # Sharded training frees or shrinks the storage behind a live tensor.
     stored = tensor.untyped_storage().nbytes()
-    if count and stored < (tensor.storage_offset() + count) * tensor.itemsize:
+    if stored < end * dtype.itemsize and 0 not in shape:
         raise ValueError(
-            f"{name}: expected tensors with data, got one of shape {list(tensor.shape)} "
-            f"whose storage has only {stored} bytes"
+            f"{name}: expected tensors with data, got one of shape {list(shape)} whose storage has only {stored} bytes"
         )
-    return address
+    return address, _CODES.get(dtype, _UNKNOWN_CODE), shape, strides
 
 
 def check(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any], *, read_values: bool) -> None:
@@ -102,8 +106,7 @@ def check(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any],
         if tensor is None:
             described.append(None)
             continue
-        # Asking for a symbolic size's value would fix it in the trace, so use the example that it was traced with.
-        shape = [size.node.hint if isinstance(size, torch.SymInt) else size for size in tensor.shape]
+        shape = [_private.example_of(size) if isinstance(size, torch.SymInt) else size for size in tensor.shape]
         if None in shape:
             return
         code = _CODES.get(tensor.dtype, _UNKNOWN_CODE)

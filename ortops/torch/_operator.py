@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,15 +14,17 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ortops import _native
+from ortops._operators import output_shapes
 from ortops._operators.signature import DOMAIN, Signature
-from ortops.torch import _eager, _native_call
+from ortops.torch import _eager, _native_call, _private
 from ortops.torch._arguments import is_tracing
 
 Arguments = Mapping[str, Any]
-# The shape and type of every output, wanted or not.
-OutputRule = Callable[[Arguments], Sequence[tuple[Sequence[int], torch.dtype]]]
 # (incoming gradient, arguments, saved outputs, names of the inputs that need a gradient) to gradients by input name.
 GradientRule = Callable[[Tensor, Arguments, Sequence[Tensor], Sequence[str]], Mapping[str, Tensor]]
+# The same by position, for ordinary CPU tensors and no second derivative: (incoming gradient, saved inputs and outputs,
+# attributes, whether each input needs a gradient) to the gradient of each input.
+Shortcut = Callable[[Tensor, Sequence[Any], tuple[Any, ...], tuple[bool, ...]], Sequence[Tensor | None]]
 
 OPERATORS: dict[str, Operator] = {}
 
@@ -35,15 +40,19 @@ class Operator:
     `plain` computes the same in plain PyTorch, for float64 and for devices without a kernel.
     """
 
+    # In a graph these may be larger than what they overlay. In PyTorch, as in its own attention, that is an error.
+    _never_widen: Sequence[str] = ("mask", "bias")
+
     def __init__(
-        self, signature: Signature, outputs: OutputRule, plain: Callable[[Arguments], Any] | None = None
+        self, signature: Signature, shapes: output_shapes.Rule, plain: Callable[[Arguments], Any] | None = None
     ) -> None:
         self.signature = signature
         self._name, self._inputs = signature.name, signature.inputs
-        self.outputs = outputs
+        self._shapes = shapes
         self._plain = plain
         self._has_cuda = signature.name in _native.CUDA_OPERATORS
-        self._record: Callable[..., Any] | None = None  # runs it under autograd, without the dispatcher
+        # Runs it under autograd, without the dispatcher, given the inputs, all attributes and a list for the outputs.
+        self._apply: Callable[..., Tensor] | None = None
         self._defaults = {**dict.fromkeys(signature.inputs), **signature.attributes}
         name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", signature.name).lower()
         parameters = [f"Tensor{'?' if index else ''} {field}" for index, field in enumerate(signature.inputs)]
@@ -61,26 +70,32 @@ class Operator:
         OPERATORS[signature.name] = self
 
     def __call__(self, **given: Any) -> Any:
-        arguments = {**self._defaults, **given}
-        first = arguments[self._inputs[0]]
+        return self.call({**self._defaults, **given})
+
+    def call(self, arguments: Arguments) -> Any:
+        """`arguments` has every input and attribute, in order."""
+        positional = tuple(arguments.values())
+        first = positional[0]
         on_cuda = self._has_cuda and first.is_cuda
         if self._plain is None or ((on_cuda or first.is_cpu) and first.dtype != torch.float64):
-            if forward_ad._current_level >= 0:
+            if _private.may_have_tangents():
                 self._refuse_tangents(arguments)
-            positional = tuple(arguments.values())
-            tensors = [tensor for tensor in positional[: len(self._inputs)] if tensor is not None]
-            if _eager.is_ordinary(tensors, cuda=on_cuda):
+            count = len(self._inputs)
+            tensors = [tensor for tensor in positional[:count] if tensor is not None]
+            if _eager.is_ordinary(tensors, on_cuda):
                 if on_cuda:
                     positional = self._placed(positional)  # before they are saved, so that the backward need not wait
                 if not _eager.records_gradients(tensors):
                     return self._run(*positional)
-                if self._record is not None:
-                    return self._record(*positional)
-            if not is_tracing() and torch._C._are_functorch_transforms_active():
+                if self._apply is not None:
+                    outputs: list[Tensor] = []
+                    output = self._apply(*positional[:count], positional[count:], outputs)
+                    return output if len(outputs) == 1 else (output, *outputs[1:])
+            if not is_tracing() and _private.are_transforms_active():
                 self._refuse_func_grad(arguments)
             return self.op(*positional)
         if not is_tracing():
-            inputs, attributes = self._split(tuple(arguments.values()))
+            inputs, attributes = self._split(positional)
             # The plain forms move integers, which callers often keep on the CPU.
             self._expect_one_device([tensor for tensor in inputs if tensor is not None and tensor.is_floating_point()])
             _native_call.check(self._name, inputs, attributes, read_values=True)
@@ -88,6 +103,12 @@ class Operator:
             first.device.type if torch.amp.is_autocast_available(first.device.type) else "cpu", enabled=False
         ):
             return self._plain(arguments)
+
+    def first_output(self, inputs: Sequence[Tensor | None], attributes: Sequence[Any], trains: bool) -> Tensor:
+        """The shortest way, for a caller that has found its tensors ordinary, on the CPU, and of the kernel's types."""
+        if trains and self._apply is not None:
+            return self._apply(*inputs, attributes, [])
+        return _native_call.run(self._name, inputs, attributes, 1)[0]
 
     def _expect_one_device(self, tensors: Sequence[Tensor | None]) -> None:
         devices = {tensor.device for tensor in tensors if tensor is not None}
@@ -117,8 +138,19 @@ class Operator:
     def _refuse_func_grad(self, arguments: Arguments) -> None:
         """PyTorch's own error for a custom operator names neither it nor the cause."""
         tensors = (arguments[name] for name in self._inputs if arguments[name] is not None)
-        if any(torch._C._functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad for tensor in tensors):
+        if any(_private.is_tracked_by_func_grad(tensor) and tensor.requires_grad for tensor in tensors):
             raise NotImplementedError(f"{self._name}: torch.func's derivatives are not supported; use torch.autograd")
+
+    def outputs(self, arguments: Arguments) -> list[tuple[Sequence[Any], torch.dtype]]:
+        """The shape and type of every output, wanted or not."""
+        given = (name for name in self._inputs if arguments[name] is not None and name not in self._never_widen)
+        shapes = self._shapes({name: arguments[name].shape for name in given}, arguments, _broadcast)
+        return [(shape, self._dtype_of(index, arguments)) for index, shape in enumerate(shapes)]
+
+    def _dtype_of(self, index: int, arguments: Arguments) -> torch.dtype:
+        """Outputs after the first are statistics. The operator that reads no floats writes packed bits."""
+        own: torch.dtype = arguments[self._inputs[0]].dtype
+        return torch.float32 if index else own if own.is_floating_point else torch.uint8
 
     def named(self, positional: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self._defaults, positional, strict=True))
@@ -127,7 +159,8 @@ class Operator:
         return positional[: len(self._inputs)], positional[len(self._inputs) :]
 
     def _run(self, *positional: Any) -> Tensor | tuple[Tensor, ...]:
-        return _unwrapped(_native_call.run(self._name, *self._split(positional)))
+        count = len(self._inputs)
+        return _unwrapped(_native_call.run(self._name, positional[:count], positional[count:]))
 
     def _fake(self, *positional: Any) -> Tensor | tuple[Tensor, ...]:
         inputs, attributes = self._split(positional)
@@ -143,64 +176,122 @@ class Operator:
             ]
         )
 
-    def differentiate(self, rule: GradientRule, *, unsaved: Sequence[str] = (), saves_outputs: bool = False) -> None:
+    def differentiate(
+        self,
+        rule: Gradient | GradientRule,
+        *,
+        unsaved: Sequence[str] = (),
+        saves_outputs: bool = False,
+        shortcut: Shortcut | None = None,
+    ) -> None:
         """Give the first output a gradient. The other outputs have none."""
-        saved = [name for name in self._inputs if name not in unsaved]
+        if isinstance(rule, Gradient):
+            rule, shortcut = rule.rule, rule.shortcut(self)
+        names, attribute_names = self._inputs, tuple(self.signature.attributes)
+        is_saved = [name not in unsaved for name in names]
+        saved = [*itertools.compress(names, is_saved)]
 
-        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-            arguments = self.named(inputs)
-            ctx.attributes = {name: arguments[name] for name in self.signature.attributes}
-            ctx.save_for_backward(*(arguments[name] for name in saved), *(output if saves_outputs else ()))
-            if isinstance(output, tuple):
-                ctx.mark_non_differentiable(*output[1:])
+        def save(ctx: Any, inputs: Sequence[Any], attributes: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+            ctx.attributes = attributes
+            ctx.save_for_backward(*itertools.compress(inputs, is_saved), *(outputs if saves_outputs else ()))
             ctx.set_materialize_grads(False)
 
-        def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-            tensors = ctx.saved_tensors
-            arguments = {**dict(zip(saved, tensors, strict=False)), **ctx.attributes}
-            needed = [name for name, needs in zip(self._inputs, ctx.needs_input_grad, strict=False) if needs]
-            gradients = {} if grad is None else rule(grad, arguments, tensors[len(saved) :], needed)
-            return tuple(gradients.get(name) for name in self._defaults)
+        def gradients(ctx: Any, grad: Tensor | None, tensors: Sequence[Any] = ()) -> Iterator[Tensor | None]:
+            if grad is None:
+                return itertools.repeat(None, len(names))
+            tensors = tensors or ctx.saved_tensors
+            arguments = dict(zip(saved, tensors, strict=False))
+            arguments.update(zip(attribute_names, ctx.attributes, strict=True))
+            needed = [*itertools.compress(names, ctx.needs_input_grad)]
+            return map(rule(grad, arguments, tensors[len(saved) :], needed).get, names)
 
-        def forward(ctx: Any, *positional: Any) -> Any:
-            output = self._run(*positional)
-            setup_context(ctx, positional, output)
-            return output
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            outputs = output if isinstance(output, tuple) else (output,)
+            save(ctx, *self._split(inputs), outputs)
+            ctx.mark_non_differentiable(*outputs[1:])
+
+        def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+            return *gradients(ctx, grad), *[None] * len(attribute_names)
 
         torch.library.register_autograd(self.op, backward, setup_context=setup_context, lib=_LIBRARY)
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function: Any = type(self._name, (torch.autograd.Function,), methods)
-        self._record = function.apply
+
+        # Autograd spends time on each argument and each result, so it sees the attributes as one and a single output.
+        def eager_forward(ctx: Any, *arguments: Any) -> Tensor:
+            *inputs, attributes, outputs = arguments
+            outputs += _native_call.run(self._name, inputs, attributes)
+            save(ctx, inputs, attributes, outputs)
+            return outputs[0]  # type: ignore[no-any-return]
+
+        def eager_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+            if shortcut is None or grad is None or torch.is_grad_enabled() or _private.may_have_tangents():
+                return *gradients(ctx, grad), None, None
+            tensors = ctx.saved_tensors  # checkpointing allows one reading
+            if _eager.is_ordinary([tensor for tensor in (grad, *tensors) if tensor is not None]):
+                return *shortcut(grad, tensors, ctx.attributes, ctx.needs_input_grad), None, None
+            return *gradients(ctx, grad, tensors), None, None
+
+        methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
+        self._apply = _private.plain_apply(type(self._name, (torch.autograd.Function,), methods))
 
 
 class Gradient(Operator):
     """A backward operator. Its output `grad_x` is shaped like its input `x`, and is float32 if `x` is in `float32`."""
 
+    _never_widen = ()
+
     def __init__(self, signature: Signature, *, float32: Sequence[str] = ()) -> None:
         self._sources = [name.removeprefix("grad_") for name in signature.outputs]
+        self._places = {name: index for index, name in enumerate(self._sources)}
         self._float32 = float32
         super().__init__(signature, self._like_sources)
         torch.library.register_autograd(self.op, self._refuse_second_derivative, lib=_LIBRARY)
 
     def rule(self, grad: Tensor, arguments: Arguments, _: Sequence[Tensor], needed: Sequence[str]) -> dict[str, Tensor]:
         """The `GradientRule` that calls this operator with the forward's arguments."""
-        wanted = sum(1 << index for index, name in enumerate(self._sources) if name in needed)
-        shared = {name: value for name, value in arguments.items() if name in self._defaults}
-        results = self(**{**shared, "grad": grad, "wanted": wanted})
-        return {
-            name: result.to(arguments[name].dtype)
-            for name, result in zip(self._sources, results, strict=True)
-            if name in needed
-        }
+        defaults, wanted = self._defaults, 0
+        places = [(name, self._places[name]) for name in needed if name in self._places]
+        for _name, index in places:
+            wanted |= 1 << index
+        own = dict(zip(defaults, map(arguments.get, defaults, defaults.values()), strict=True))
+        own["grad"], own["wanted"] = grad, wanted
+        results, found = self.call(own), {}
+        for name, index in places:
+            result, dtype = results[index], arguments[name].dtype
+            found[name] = result if result.dtype == dtype else result.to(dtype)
+        return found
 
-    def _like_sources(self, arguments: Arguments) -> list[tuple[Sequence[int], torch.dtype]]:
-        return [
-            (
-                () if arguments[name] is None else arguments[name].shape,
-                torch.float32 if name in self._float32 else arguments["grad"].dtype,
-            )
-            for name in self._sources
-        ]
+    def shortcut(self, forward: Operator, outputs: Sequence[str] = ()) -> Shortcut:
+        """`rule` with all look-ups by name done beforehand. `outputs` are our names for those that `forward` saves."""
+        given, settings = forward.signature.inputs, [*forward.signature.attributes]
+        pick_inputs = itemgetter(*map(["grad", *given, *outputs].index, self._inputs))
+        pick_attributes = itemgetter(
+            *(len(settings) if name == "wanted" else settings.index(name) for name in self.signature.attributes)
+        )
+
+        @functools.cache
+        def plan(needs: tuple[bool, ...]) -> tuple[int, list[tuple[int, int]]]:
+            places = [(given.index(name), index) for name, index in self._places.items() if needs[given.index(name)]]
+            return sum(1 << index for _, index in places), places
+
+        def gradients(
+            grad: Tensor, saved: Sequence[Any], attributes: tuple[Any, ...], needs: tuple[bool, ...]
+        ) -> list[Tensor | None]:
+            wanted, places = plan(needs)
+            inputs = pick_inputs((grad, *saved))
+            results = _native_call.run(self._name, inputs, pick_attributes((*attributes, wanted)), wanted)
+            found: list[Tensor | None] = [None] * len(given)
+            for place, index in places:
+                found[place] = results[index]  # autograd casts it to its input's type
+            return found
+
+        return gradients
+
+    def _like_sources(self, shapes: output_shapes.Shapes, *_: Any) -> list[output_shapes.Shape]:
+        return [tuple(shapes.get(name, ())) for name in self._sources]
+
+    def _dtype_of(self, index: int, arguments: Arguments) -> torch.dtype:
+        own: torch.dtype = arguments["grad"].dtype
+        return torch.float32 if self._sources[index] in self._float32 else own
 
     def _refuse_second_derivative(self, *_: Any) -> None:
         name = self._name.removesuffix("Grad")
@@ -211,3 +302,12 @@ class Gradient(Operator):
 
 def _unwrapped(outputs: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _broadcast(shapes: list[output_shapes.Shape]) -> output_shapes.Shape:
+    """Of shapes that are known to fit. Comparing a symbolic size would put a guard on it."""
+
+    def longest(sizes: Sequence[Any]) -> Any:
+        return next((size for size in sizes if not (isinstance(size, int) and size == 1)), 1)
+
+    return tuple(map(longest, itertools.zip_longest(*map(reversed, shapes), fillvalue=1)))[::-1]

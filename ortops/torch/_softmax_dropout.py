@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ortops._operators import SOFTMAX_DROPOUT, SOFTMAX_DROPOUT_GRAD
+from ortops._operators import SOFTMAX_DROPOUT, SOFTMAX_DROPOUT_GRAD, output_shapes
 from ortops.torch import _arguments, _plain
 from ortops.torch._operator import Gradient, Operator
 
-FORWARD = Operator(SOFTMAX_DROPOUT, lambda a: [(a["scores"].shape, a["scores"].dtype)], _plain.softmax_dropout)
+FORWARD = Operator(SOFTMAX_DROPOUT, output_shapes.softmax_dropout, _plain.softmax_dropout)
 BACKWARD = Gradient(SOFTMAX_DROPOUT_GRAD, float32=("bias",))
-FORWARD.differentiate(BACKWARD.rule)
+FORWARD.differentiate(BACKWARD)
 
 
 def softmax_dropout(

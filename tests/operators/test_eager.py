@@ -35,6 +35,29 @@ def test_both_routes_give_the_same_bits(case, dtype):
         assert_same_bits(trial.run(), dispatched)
 
 
+@pytest.mark.parametrize("mask", [None, torch.bool, "float"])
+@pytest.mark.parametrize("transposed", [(), (0,), (1, 2), (0, 1, 2)], ids=str)
+def test_attentions_short_way_gives_the_same_bits_and_layouts(transposed, mask, dtype):
+    def both_passes():
+        torch.manual_seed(0)
+        heads = [torch.randn(2, count, 5, 8, dtype=dtype) for count in (4, 2, 2)]
+        heads = [h.transpose(1, 2).contiguous().transpose(1, 2) if i in transposed else h for i, h in enumerate(heads)]
+        scores = torch.randn(5, 5, dtype=dtype)
+        leaves = [tensor.requires_grad_() for tensor in (*heads, *[scores][: mask == "float"])]
+        output = ortops.torch.attention(*heads, scores > 0 if mask == torch.bool else mask and scores, 0.2, scale=0.3)
+        return output, *torch.autograd.grad(output, leaves, torch.randn(output.shape, dtype=dtype))
+
+    with Recorder():
+        general = both_passes()
+    with no_dispatcher(), mock.patch("ortops.torch._attention._dense", side_effect=AssertionError("the general way")):
+        short = both_passes()
+    torch.testing.assert_close(short, general, atol=0, rtol=0, check_stride=True)
+
+
+def test_the_operators_keep_the_schemas_that_saved_programs_call():
+    assert len(OPERATORS["Attention"].op._schema.arguments) == 25
+
+
 def test_both_routes_draw_the_same_seed():
     masks = []
     for route in (Recorder, no_dispatcher):

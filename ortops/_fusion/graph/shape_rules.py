@@ -21,6 +21,7 @@ from ortops._fusion.graph.nodes import (
 )
 from ortops._fusion.graph.products import FUSED_PRODUCTS, equation_of
 from ortops._fusion.graph.symbols import FLOOR_DIVISION, SLICE
+from ortops._operators import FAINT_ATTENTION, SOFTMAX_DROPOUT, output_shapes
 from ortops._operators.bodies import attributes_of
 from ortops._operators.signature import DOMAIN
 
@@ -329,14 +330,15 @@ def _einsum(facts: Knowledge, node: ir.Node) -> list[Shape]:
 
 
 def _our_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
-    attributes = attributes_of(node)
-    query, key, value = (
-        [_shape(facts, operand(node, index))[axis] for axis in attributes[f"{name}_perm"]]
-        for index, name in enumerate(("query", "key", "value"))
-    )
-    overlays = [(facts.shape(overlay) or ())[:-1] for overlay in (*node.inputs[3:5], *node.inputs[10:]) if overlay]
-    result = (*facts.broadcast([tuple(query[:3]), (key[0], 1, 1), (value[0], 1, 1), *overlays])[-3:], value[3])
-    return [tuple(result[axis] for axis in attributes["output_perm"])]
+    inputs = {name: value for name, value in zip(FAINT_ATTENTION.inputs, node.inputs, strict=False) if value}
+    shapes = {name: facts.shape(inputs[name]) or () for name in output_shapes.OVERLAYS if name in inputs}
+    shapes |= {name: _shape(facts, operand(node, index)) for index, name in enumerate(("query", "key", "value"))}
+    return output_shapes.attention(shapes, attributes_of(node), facts.broadcast)[:1]
+
+
+def _softmax_dropout(facts: Knowledge, node: ir.Node) -> list[Shape]:
+    shapes = {name: _shape(facts, v) for name, v in zip(SOFTMAX_DROPOUT.inputs[:3], node.inputs, strict=False) if v}
+    return output_shapes.softmax_dropout(shapes, attributes_of(node), facts.broadcast)
 
 
 def _unpadded_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
@@ -358,8 +360,9 @@ def _repad(axes: int) -> Callable[[Knowledge, ir.Node], list[Shape]]:
 def _deformable_attention(facts: Knowledge, node: ir.Node) -> list[Shape]:
     value = _shape(facts, operand(node))
     locations = next(shape for shape in (_shape(facts, v) for v in operands(node)[1:]) if len(shape) > 3)
-    width = value[2:] if op_of(node) == TENSORRT_PLUGIN else (value[2] * value[3],)
-    return [(value[0], locations[1], *width)]
+    shapes = {"value": value, "sampling_locations": locations}
+    (shape,) = output_shapes.deformable_attention(shapes, {}, facts.broadcast)
+    return [(*shape[:2], *value[2:]) if op_of(node) == TENSORRT_PLUGIN else shape]
 
 
 _UNARY = (
@@ -397,7 +400,7 @@ RULES: dict[str, Callable[[Knowledge, ir.Node], list[Shape]]] = {
     "MatMul": _matmul,
     **dict.fromkeys(("Einsum", *FUSED_PRODUCTS), _einsum),
     f"{DOMAIN}::Attention": _our_attention,
-    f"{DOMAIN}::SoftmaxDropout": lambda facts, node: [facts.broadcast([_shape(facts, v) for v in operands(node)[:3]])],
+    f"{DOMAIN}::SoftmaxDropout": _softmax_dropout,
     f"{DOMAIN}::UnpaddedAttention": _unpadded_attention,
     f"{DOMAIN}::TokenMask": _same,
     f"{DOMAIN}::Unpad": _unpad,

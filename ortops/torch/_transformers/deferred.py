@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ortops._operators.attention import OPEN
 from ortops.torch._arguments import is_tracing
+from ortops.torch._private import make_subclass, tree_map_only, without_torch_function
 
 # What code would read that gets around `__torch_function__`. It must not pass for a mask.
 _PLACEHOLDER = torch.full((), torch.nan, device="cpu")
@@ -82,7 +82,7 @@ class DeferredMask(Tensor):
     ) -> DeferredMask:
         # A compiled layer checks the real shape and type of its inputs. An exporter must see no use of the placeholder.
         stand_in = _PLACEHOLDER if is_tracing() else _PLACEHOLDER.to(device, dtype).expand(*shape)
-        mask = Tensor._make_subclass(DeferredMask, stand_in)
+        mask: DeferredMask = make_subclass(DeferredMask, stand_in)
         mask.rules, mask.built, mask._build = rules, None, build
         facts = {"shape": tuple(shape), "ndim": len(shape), "dim": len(shape), "dtype": dtype, "device": device}
         mask._traced_facts = facts if is_tracing() else {}
@@ -102,7 +102,7 @@ class DeferredMask(Tensor):
             name = func.__self__.__name__  # type: ignore[attr-defined]
         if name in _ABOUT_THE_TENSOR and args and isinstance(args[0], cls):
             if not args[0]._traced_facts:
-                with torch._C.DisableTorchFunctionSubclass():
+                with without_torch_function():
                     return func(*args, **(kwargs or {}))
             if name in args[0]._traced_facts and len(args) == 1 and not kwargs:
                 return args[0]._traced_facts[name]
