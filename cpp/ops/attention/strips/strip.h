@@ -97,7 +97,8 @@ HWY_INLINE void multiply_strip_tile(const StripProduct& p, int64_t row, LineQueu
     prefetch_line(line);
     step();
   }
-  for (const float* end = p.b + p.steps * kStrip; b != end;) step();
+  const float* const end = p.b + p.steps * kStrip;
+  while (b != end) step();
   HWY_UNROLL(24)
   for (int i = 0; i < kRows * kVectors; ++i)
     finish(row + i / kVectors, i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
