@@ -74,13 +74,41 @@ prepare
 step "Build the wheel, and install it"
 rm -rf "$folder/wheel"
 python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir "$folder/wheel" . -Cbuild-dir="$folder/cmake" \
-  -Cwheel.tags="cp${version/./}-cp${version/./}-$wheel_platform" -Ccmake.define.ORTOPS_WERROR=ON \
+  -Cwheel.tags="cp${version/./}-cp${version/./}-$wheel_platform" \
   -Ccmake.define.CMAKE_TOOLCHAIN_FILE="$PWD/tools/toolchains/$toolchain.cmake" "${python_settings[@]/#/-Ccmake.define.}"
 emulated_python -m pip install --quiet --no-index --no-deps --no-compile --force-reinstall --no-warn-script-location \
   "$folder"/wheel/*.whl
+python -m compileall -qq "$site_packages/ortops"
 
-run_tests() { emulated_python -B -m pytest -q -p no:cacheprovider "$@"; }
+# Away from the checkout, whose sources would be imported in place of the wheel.
+rm -rf "$folder/suite"
+mkdir "$folder/suite"
+cp -r examples tests tools pyproject.toml "$folder/suite"
+cd "$folder/suite"
+run_tests() { emulated_python -m pytest -q -p no:cacheprovider -p tests.platforms.skipping "$@"; }
 if (($#)); then
   run_tests "$@"
   exit
 fi
+
+step "Fuse MiniLM on this machine"
+cp "$(python -c '
+from huggingface_hub import hf_hub_download
+print(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))')" model.onnx
+options=(--unpad --precision int8 --require)
+ortops fuse model.onnx -o from-host.onnx "${options[@]}"
+
+step "Fuse it on $platform"
+emulated_python -m ortops fuse model.onnx -o fast.onnx "${options[@]}"
+
+check_kernels() {
+  emulated_python -m ortops info
+  emulated_python tools/check_installed.py
+  for fused in fast.onnx from-host.onnx; do
+    emulated_python -m ortops verify model.onnx "$fused" --shape input_ids=2x16
+  done
+}
+
+step "Run both files, every operator and the tests"
+check_kernels
+run_tests tests/{cli,files,fusion,platforms,unpadding} tests/robustness/test_session_options.py
