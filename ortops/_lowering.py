@@ -7,6 +7,7 @@ from collections import Counter
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
 
+from ortops._fusion.editing.measuring import LOWERED, is_check
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import blaming, operands
 from ortops._operators.bodies import our_nodes, root_graphs, standard_form, why_library_is_needed
@@ -34,7 +35,7 @@ def lower_model(model: ir.Model) -> Counter[str]:
         for node in nodes:
             with blaming(node):
                 _replace(node, Builder(opset))
-        RemoveUnusedNodesPass()(model)
+        _remove_unused(model)
         _rename(model)
         NameFixPass()(model)
     for graph in root_graphs(model):
@@ -65,11 +66,23 @@ def _replace(node: ir.Node, g: Builder) -> None:
     ir.convenience.replace_nodes_and_values(node.graph, node, [node], g.nodes, node.outputs, results)
 
 
+def _remove_unused(model: ir.Model) -> None:
+    """Nothing reads the result of a check, so it is an output meanwhile."""
+    checks = [(node.graph, node.outputs[0]) for node in model.graph.all_nodes() if node.graph and is_check(node)]
+    for graph, result in checks:
+        graph.outputs.append(result)
+    RemoveUnusedNodesPass()(model)
+    for graph, result in checks:
+        graph.outputs.remove(result)
+
+
 def _rename(model: ir.Model) -> None:
     """Take our domain out of the names that `fuse` gave."""
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         tensors = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR)
         items = (node, *tensors, *(value for value in node.outputs if not value.is_graph_output()))
+        if node.name and is_check(node):
+            node.name = node.name.replace(DOMAIN, LOWERED)
         for item in items:
             if item.name and item.name.startswith(f"{DOMAIN}/"):
-                item.name = f"lowered{item.name.removeprefix(DOMAIN)}"
+                item.name = LOWERED + item.name.removeprefix(DOMAIN)

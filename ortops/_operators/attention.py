@@ -54,7 +54,9 @@ def standard_attention(
     if inputs["sinks"] is None and attributes["wanted"] == 1:
         output, hidden = _softmax_output(g, scores, penalty, value)
     else:
-        scores = scores if penalty is None else g.Add(scores, penalty)
+        if penalty is not None:
+            # A sum alone would let a NaN in a hidden key through.
+            scores = g.Where(g.Equal(penalty, -math.inf), -math.inf, g.Add(scores, penalty))
         output, hidden, statistics = _output_with_statistics(g, scores, inputs["sinks"], value)
     if hidden is not None:
         fill = g.choose(attributes["mean_of_hidden_rows"], lambda: _mean(g, value, key_tokens), lambda: _zero(g))

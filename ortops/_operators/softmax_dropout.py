@@ -13,11 +13,17 @@ if TYPE_CHECKING:
 
     from ortops._operators.builder import Builder
 
+# Adding this or less leaves nothing of a score in float32, so it is the same as filling it in.
+SWALLOWS = -1e15
+
 
 def _standard(g: Builder, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> list[Value]:
     logits = g.Mul(g.float32(inputs["scores"]), attributes["scale"])
     if inputs["bias"] is not None:
-        logits = g.Add(logits, g.float32(inputs["bias"]))
+        # As in the kernel, a bias that swallows every finite score also hides a NaN, so that it can stand for a fill.
+        bias = g.float32(inputs["bias"])
+        is_filled = g.And(g.LessOrEqual(bias, SWALLOWS), g.Not(g.Less(logits, math.inf)))
+        logits = g.Where(is_filled, bias, g.Add(logits, bias))
     if inputs["mask"] is not None:
         logits = g.Where(inputs["mask"], logits, -math.inf)
     visible = g.ReduceSum(g.float32(g.Not(g.Equal(logits, -math.inf))), g.Unsqueeze(attributes["axis"], [0]))

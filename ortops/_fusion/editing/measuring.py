@@ -18,6 +18,8 @@ from ortops._operators.signature import DOMAIN
 
 # How the name of a check begins. ONNX Runtime's error quotes the name, so the rest of it says what is wrong.
 CHECK = f"{DOMAIN} check: "
+# What `lower` writes for our domain in the names that `fuse` gave.
+LOWERED = "lowered"
 
 
 class Meter:
@@ -118,4 +120,4 @@ def computes_the_same(a: ir.Value, b: ir.Value) -> bool:
 
 
 def is_check(node: ir.Node) -> bool:
-    return (node.name or "").startswith(CHECK)
+    return (node.name or "").startswith((CHECK, CHECK.replace(DOMAIN, LOWERED)))

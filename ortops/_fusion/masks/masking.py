@@ -18,9 +18,8 @@ from ortops._fusion.masks.faint import Faint
 from ortops._fusion.masks.filters import KeyFilter, ScoreChange, as_filter
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import Term, all_of, apply, scalar
+from ortops._operators.softmax_dropout import SWALLOWS
 
-# Adding this or less leaves nothing of a score in float32, so it is the same as filling it in.
-SWALLOWS = -1e15
 # Here float32 has steps of 64. Where dropout rules out a `faint_bias`, such a fill is written as a sum.
 _NEARLY_SWALLOWS = -1e9
 # A sum of more is kept whole. Summands that share their own summands would be exponentially many.

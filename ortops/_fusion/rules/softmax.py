@@ -12,9 +12,8 @@ from ortops._fusion.editing.editor import Edit, Editor
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.idioms import after_nan_guard, constant_scale, is_over_last_axis
 from ortops._fusion.graph.nodes import FLOATS, only_reader, op_of, operand
-from ortops._fusion.masks.masking import SWALLOWS
 from ortops._fusion.masks.term_reader import TermReader
-from ortops._operators.softmax_dropout import SOFTMAX_DROPOUT
+from ortops._operators.softmax_dropout import SOFTMAX_DROPOUT, SWALLOWS
 
 # Shorter rows do not fill the kernel's vectors, and ONNX Runtime's own nodes are as fast.
 _SHORTEST_ROW = 32

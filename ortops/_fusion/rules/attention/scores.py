@@ -16,11 +16,11 @@ from ortops._fusion.graph.nodes import operands as inputs_of
 from ortops._fusion.graph.products import INTEGER_PRODUCTS, factor_of
 from ortops._fusion.graph.views import View
 from ortops._fusion.masks.filters import HIDDEN, ScoreChange
-from ortops._fusion.masks.masking import SWALLOWS
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BOOL, KEY, Term, apply, is_same, scalar
 from ortops._fusion.rules.attention.attention import AttentionMatch
 from ortops._fusion.rules.attention.unfusable import why_quantized
+from ortops._operators.softmax_dropout import SWALLOWS
 
 
 def read_scores(
