@@ -114,7 +114,9 @@ def _kind(item: Input, axis: int, cached: bool) -> str | None:
         return "samples"
     if item.role is Role.IMAGE_SIZES:
         return None
-    return (source or "sequence") if axis == 1 else None
+    # One vector of floats for each row, such as a speaker's, has a width and no length.
+    is_vector = item.is_float and rank == 2 and isinstance((item.dims or ())[1], int)
+    return (source or "sequence") if axis == 1 and not is_vector else None
 
 
 def length_axis(cache: Input) -> int:

@@ -67,6 +67,10 @@ def test_a_cache_is_known_by_its_use(invent):
     assert shapes_of(invent(inputs, "y = Concat<axis = 2>(k0, k0)")) == [(2, 128), (2, 160), (2, 2, 32, 8)]
 
 
+def test_the_width_of_a_vector_is_not_taken_for_the_length_of_the_text(invent):
+    assert shapes_of(invent("int64[1, s] input_ids, float[1, 256] style")) == [(1, 128), (1, 256)]
+
+
 def test_cross_attention_follows_the_encoder(invent):
     inputs = "int64[b, 1] input_ids, int64[b, x] encoder_attention_mask, float[b, 2, y, 8] past_encoder_key"
     feeds = invent(f"{inputs}, float[b, 2, z, 8] past_decoder_key", x=(5,))
