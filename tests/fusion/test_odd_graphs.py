@@ -72,6 +72,30 @@ def test_values_that_are_each_used_twice_take_no_exponential_time(body, deadline
     fires(model, sizes=SIZES[2:3])
 
 
+def _nested(kinds):
+    """Each loop makes what it carries longer, so that no size in it is what it first seems."""
+    inner = "{0} = Identity({1})"
+    for n, kind in enumerate(kinds):
+        within = f"x{n} = Concat<axis=0>(in{n}, x) {inner.format(f'out{n}', f'x{n}')}".replace("{", "{{").replace(
+            "}", "}}"
+        )
+        if kind == "Loop":
+            signature = f"(int64 turn{n}, bool on{n}, float[?] in{n}) => (bool more{n}, float[?] out{n})"
+            inner = f"{{0}} = Loop(i1, , {{1}}) <body = b{n} {signature} {{{{ more{n} = Identity(on{n}) {within} }}}}>"
+        else:
+            inner = f"""{{0}} = If(taken) <
+                then_branch = a{n} () => (float[?] out{n}) {{{{ in{n} = Identity({{1}}) {within} }}}},
+                else_branch = b{n} () => (float[?] other{n}) {{{{ other{n} = Neg({{1}}) }}}}>"""
+    return inner.format("z", "x")
+
+
+@pytest.mark.parametrize("kinds", [["Loop"] * 24, ["Loop", "If"] * 12], ids=["loops", "loops and branches"])
+def test_deep_nesting_takes_no_exponential_time(kinds, deadline):
+    deadline(20)
+    model = graph(f"{PLAIN} {_nested(kinds)}", f"{QKV}, float[1] x, bool taken", "float[?,?,?,?] y, float[?] z")
+    assert ortops.fuse(model)[1].counts == {"Attention": 1}
+
+
 @pytest.mark.parametrize("attribute", ["is_causal=2", "scale=nan"])
 def test_attributes_that_runtimes_read_differently_are_a_near_miss(attribute):
     (reason,) = is_left_alone(graph(f"y = Attention<{attribute}>(q, k, v)", opset=23))
