@@ -49,6 +49,7 @@ class Symbols:
         """The length of an axis in which these lengths meet."""
         distinct = list(dict.fromkeys(size for size in sizes if size != 1))
         for other in distinct[1:]:
+            self.meet(self._asked_for(distinct[0]), self._asked_for(other))
             self.meet(distinct[0], other)
         if decisive := sorted((size for size in distinct if dims.is_never_one(size)), key=lambda n: type(n) is not int):
             return decisive[0]
@@ -68,6 +69,11 @@ class Symbols:
     def _members(self, size: Dim) -> tuple[Dim, ...]:
         formula = self._formulas.get(size)
         return formula.args if formula is not None and formula.op == BROADCAST else (size,)
+
+    def _asked_for(self, size: Dim) -> Dim:
+        """`n` for the length of `table[:n]`, since a table of positions is expected to be long enough."""
+        op, args = self._formulas.get(size, ("", ()))
+        return args[2] if op == SLICE and isinstance(args[0], int) and args[1] == 0 and at_most(0, args[2]) else size
 
     def _is_prefix_within(self, size: Dim, others: set[Dim]) -> bool:
         """`table[:n]` is 1 long where `n` is, so it never widens `n`."""
