@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import partial
 
 import onnx_ir as ir
@@ -11,7 +10,7 @@ from onnx_ir.passes.common import InlinePass
 from ortops._fusion.editing.editor import Editor, Rules
 from ortops._fusion.editing.report import Fused, Report
 from ortops._fusion.graph.facts import Facts
-from ortops._fusion.graph.nodes import label, op_of
+from ortops._fusion.graph.nodes import is_used, label, op_of
 from ortops._fusion.rules.linear import blocks, embeddings, layouts, norms, projections, rotary
 from ortops._fusion.rules.linear.constants import fixed_values
 from ortops._fusion.rules.linear.layers import WITH_WEIGHTS, Layer, Pending, layer_of, op_name
@@ -43,6 +42,8 @@ def apply_precision(model: ir.Model, options: Options) -> Report:
     if options.precision is None or precision is None:
         return Report()
     report = _inline_layers(model)
+    if precision != options.precision:
+        report += Report(notes=(f"The file stays in {precision}, because digits that were rounded away are gone.",))
     earlier = set(model.graph.all_nodes())
     layouts.bypass_copies(model)
     if widen(model, fixed_values(model.graph)):
@@ -56,12 +57,12 @@ def apply_precision(model: ir.Model, options: Options) -> Report:
     _set_attention(model, precision)
     facts = Facts(model)
     new = {node: layer for node in model.graph.all_nodes() if (layer := layer_of(node, *_LAYERS)) is not None}
-    for value in (value for node in new for value in node.outputs):
+    for value in (value for node in new for value in node.outputs if is_used(value)):
         facts.declare(value)
     fused = [
         _describe(node, layer, store) for node, layer in new.items() if node in store.written or node not in earlier
     ]
-    return report + Report(tuple(fused), notes=_exceptions(store, precision))
+    return report + Report(tuple(fused), notes=_exceptions(store))
 
 
 def _stages(pending: Pending) -> tuple[Rules, ...]:
@@ -76,13 +77,14 @@ def _stages(pending: Pending) -> tuple[Rules, ...]:
             "Gather": (partial(embeddings.fuse, pending),),
         },
         {
+            op_name(NORM): (layouts.norm_before_transposing,),
             op_name(ROTARY): (layouts.rotate_before_transposing,),
             **dict.fromkeys(map(op_name, _ATTENTIONS), (layouts.read_in_place,)),
             op_name(LINEAR): (partial(blocks.join_feed_forward, pending),),
         },
         {"Add": (blocks.join_residual,)},
         {op_name(LINEAR): (partial(blocks.join_query_key_value, pending),)},
-        {op_name(NORM): (blocks.join_norm_to_reader,)},
+        {op_name(NORM): (blocks.join_sum_to_norm, blocks.join_norm_to_reader)},
         {op_name(NORM): (blocks.join_norm_to_writer,)},
     )
 
@@ -108,7 +110,7 @@ def _set_attention(model: ir.Model, precision: Precision) -> None:
 
 
 def _describe(node: ir.Node, layer: Layer, store: Store) -> Fused:
-    at, precision, _ = store.written.get(node, (node.outputs[0].name or label(node), "", ""))
+    at, precision = store.written.get(node, (node.outputs[0].name or label(node), ""))
     given = layer.attributes
     norm = _NORMS.get(given.get("norm", 0), "")
     is_first = given.get("norm_first", "query_shape" in given)
@@ -123,14 +125,10 @@ def _describe(node: ir.Node, layer: Layer, store: Store) -> Fused:
     return Fused(layer.signature.name, at, tuple(filter(None, parts)))
 
 
-def _exceptions(store: Store, asked: Precision) -> tuple[str, ...]:
-    places: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for at, precision, reason in store.written.values():
-        if precision != asked:
-            places[precision, reason].append(at)
+def _exceptions(store: Store) -> tuple[str, ...]:
     return tuple(
         f"Kept in {precision}, because {reason}: {', '.join(names)}."
         if reason
         else f"Kept {len(names)} nodes in {precision}, because their weights were quantized already."
-        for (precision, reason), names in places.items()
+        for (precision, reason), names in store.kept.items()
     )

@@ -94,6 +94,9 @@ def _evaluate(facts: Facts, value: ir.Value, known: dict[ir.Value, _Formula], x:
     node = value.producer()
     if node is None or facts.shape(value) != facts.shape(x) or facts.dtype(value) != ir.DataType.FLOAT:
         return None
+    if (clipped := before_relu(facts, value)) is not None:
+        inner = known.get(clipped)
+        return None if inner is None or inner.curve else _formula([0], [1], "Relu", inner.plain, inner.rounding)
     found = [known.get(item) or _number(facts, item) for item in operands(node)]
     if len(parts := [part for part in found if part is not None]) != len(found):
         return None
@@ -111,8 +114,8 @@ def _evaluate(facts: Facts, value: ir.Value, known: dict[ir.Value, _Formula], x:
         return None
     if op == "Pow" and number in (2, 3):
         return _formula(polynomial.polypow(a.plain, int(number)), rounding=a.rounding)
-    if op in ("Erf", "Tanh", "Relu", "Exp") or (op == "Max" and len(parts) == 2 and number == 0):
-        return _formula([0], [1], "Relu" if op == "Max" else op, a.plain, a.rounding)
+    if op in ("Erf", "Tanh", "Exp"):
+        return _formula([0], [1], op, a.plain, a.rounding)
     if op == "Sigmoid":
         return _formula([0.5], [0.5], "Tanh", a.plain / 2, a.rounding)
     if op == "Swish" and a is known[x]:
@@ -120,6 +123,18 @@ def _evaluate(facts: Facts, value: ir.Value, known: dict[ir.Value, _Formula], x:
     if op == "Gelu" and a is known[x]:
         return _KNOWN[Activation.GELU_TANH if attribute(node, "approximate") == "tanh" else Activation.GELU]
     return None
+
+
+def before_relu(facts: Facts, value: ir.Value) -> ir.Value | None:
+    """The tensor of which `value` is the part above zero."""
+    node = value.producer()
+    op, inputs = op_of(node), operands(node) if node else []
+    if node is None or op == "Relu":
+        return node and operand(node)
+    if len(inputs) != 2 or op not in ("Max", "Clip") or node.inputs[1] is None:
+        return None
+    orders = (inputs, inputs[::-1]) if op == "Max" else (inputs,)
+    return next((x for x, floor in orders if facts.scalar(floor) == 0), None)
 
 
 def _number(facts: Facts, value: ir.Value) -> _Formula | None:

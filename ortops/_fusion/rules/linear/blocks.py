@@ -116,18 +116,24 @@ def join_norm_to_reader(editor: Editor, node: ir.Node) -> None:
 
 
 def join_norm_to_writer(editor: Editor, node: ir.Node) -> None:
-    """The norm goes into the layer before it, or else takes in the sum before it."""
     value, found = operand(node), _plain_norm(node)
-    writer = value.producer()
-    if found is None or writer is None or writer.graph is not node.graph:
+    layer = layer_of(value.producer(), *_BLOCKS)
+    if found is None or layer is None or only_reader(value) is not node or layer.attributes["norm"]:
         return
-    (norm, inputs, attributes), layer = found, layer_of(writer, *_BLOCKS)
-    if layer is not None and only_reader(value) is node and not layer.attributes["norm"]:
-        if len(layer.attributes.get("shape", [0])) == 1:
-            with editor.attempt(layer.signature.name, node) as g:
-                layer.changed(inputs, **attributes, norm_first=0).replace(g, node.outputs[:1], [value])
-    elif op_of(writer) == "Add" and (wide := [x for x in operands(writer) if _keeps_shape(editor, writer, x)]):
+    _, inputs, attributes = found
+    if len(layer.attributes.get("shape", [0])) == 1:
+        with editor.attempt(layer.signature.name, node) as g:
+            layer.changed(inputs, **attributes, norm_first=0).replace(g, node.outputs[:1], [value])
+
+
+def join_sum_to_norm(editor: Editor, node: ir.Node) -> None:
+    """A sum that no layer could take as its residual."""
+    value, found = operand(node), _plain_norm(node)
+    add = value.producer()
+    if found is None or add is None or op_of(add) != "Add" or add.graph is not node.graph:
+        return
+    if wide := [x for x in operands(add) if _keeps_shape(editor, add, x)]:
         results = node.outputs[:1] if only_reader(value) is node else [node.outputs[0], value]
-        inputs = {"input": wide[0], "residual": other_operand(writer, wide[0])}
-        with editor.attempt(NORM.name, writer) as g:
-            norm.changed(inputs, wanted=2 ** len(results) - 1).replace(g, results, [value])
+        inputs = {"input": wide[0], "residual": other_operand(add, wide[0])}
+        with editor.attempt(NORM.name, add) as g:
+            found[0].changed(inputs, wanted=2 ** len(results) - 1).replace(g, results, [value])

@@ -38,6 +38,9 @@ class Constant:
     def transposed(self) -> Constant:
         return replace(self, read=lambda: self.read().T, shape=self.shape[::-1], is_flipped=not self.is_flipped)
 
+    def reshaped(self, shape: tuple[int, ...]) -> Constant:
+        return replace(self, read=lambda: self.read().reshape(shape), shape=shape, origin=(self.origin, shape))
+
 
 def constant(facts: Facts, value: ir.Value | None, steps: int = _LONGEST_CHAIN) -> Constant | None:
     if value is None or not steps:

@@ -6,11 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops._fusion.editing.editor import Editor
+from ortops._fusion.graph.dims import static
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.idioms import constant_scale
 from ortops._fusion.graph.nodes import RESHAPES, attribute, label, only_reader, op_of, operand, operands, readers
 from ortops._fusion.rules.linear.constants import BYTES, Constant, constant, dequantized
 from ortops._fusion.rules.linear.layers import Layer, Pending, Weight, op_name
+from ortops._fusion.rules.linear.products import refuse_if_overridable
 from ortops._operators import ATTENTION, EMBEDDING, REPAD, ROTARY, UNPAD, UNPADDED_ATTENTION
 
 # A narrower row would mostly be padding.
@@ -22,15 +24,20 @@ _READ_POSITIONS = {op_name(ROTARY), op_name(ATTENTION), op_name(UNPADDED_ATTENTI
 def fuse(pending: Pending, editor: Editor, node: ir.Node) -> None:
     facts, result = editor.facts, node.outputs[0]
     table, gone = constant(facts, operand(node)), []
-    if table is None or len(table.shape) != 2 or attribute(node, "axis", 0) not in (0, -2) or result in pending.fixed:
+    shape = static(facts.shape(operand(node))) or ()
+    if len(shape) != 2 or attribute(node, "axis", 0) not in (0, -2) or result in pending.fixed:
+        return
+    if not shape[0] or shape[1] < _NARROWEST or facts.constant(operand(node, 1)) is not None:
+        return
+    if table is None:
+        with editor.attempt(EMBEDDING.name, node):
+            refuse_if_overridable(operand(node))
         return
     if facts.dtype(result) in BYTES and (reader := only_reader(result)) is not None:
         table, result, gone = _dequantized(facts, reader, table), reader.outputs[0], [result]
-    if table is None or facts.dtype(result) != ir.DataType.FLOAT or facts.constant(operand(node, 1)) is not None:
+    if table is None or facts.dtype(result) != ir.DataType.FLOAT or _holds_positions(facts, result):
         return
-    count, width = table.shape
-    if not count or width < _NARROWEST or _holds_positions(facts, result):
-        return
+    count, width = shape
     factors, reader = None, only_reader(result)
     scaled = None if reader is None else constant_scale(facts, reader)
     if reader is not None and scaled and facts.shape(reader.outputs[0]) == facts.shape(result):

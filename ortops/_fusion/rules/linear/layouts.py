@@ -11,7 +11,7 @@ from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import is_used, only_reader, op_of, operand
 from ortops._fusion.graph.shape_rules import permutation
 from ortops._fusion.rules.linear.layers import layer_of
-from ortops._operators import ATTENTION, ROTARY, UNPADDED_ATTENTION
+from ortops._operators import ATTENTION, NORM, ROTARY, UNPADDED_ATTENTION
 
 _RANK = 4
 
@@ -21,9 +21,21 @@ def bypass_copies(model: ir.Model) -> None:
     facts = Facts(model)
     for node in list(model.graph.all_nodes()):
         is_copy = op_of(node) in ("Identity", "Cast", "CastLike") and views.moves_elements(facts, node)
-        if is_copy and node.graph is not None and not node.outputs[0].is_graph_output():
-            node.outputs[0].replace_all_uses_with(operand(node))
-            node.graph.remove(node, safe=True)
+        if not is_copy or node.graph is None:
+            continue
+        source, copy = operand(node), node.outputs[0]
+        if copy.is_graph_output():
+            if source.producer() is None or source.graph is not node.graph or source.is_graph_output():
+                continue
+            source.name, source.type, source.shape, source.doc_string = (
+                copy.name,
+                copy.type,
+                copy.shape,
+                copy.doc_string,
+            )
+            source.metadata_props.update(copy.metadata_props)
+        copy.replace_all_uses_with(source, replace_graph_outputs=True)
+        node.graph.remove(node, safe=True)
 
 
 def _transposed(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]] | None:
@@ -33,6 +45,18 @@ def _transposed(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]] | None:
         return None
     perm = permutation(node, _RANK)
     return (operand(node), perm) if len(perm) == _RANK and perm[-1] == _RANK - 1 else None
+
+
+def norm_before_transposing(editor: Editor, node: ir.Node) -> None:
+    """A norm of each head, which would else stand between a transpose and the attention that can absorb it."""
+    layer = layer_of(node, NORM)
+    found = _transposed(operand(node)) if only_reader(operand(node)) is node else None
+    if layer is None or found is None or layer.inputs["residual"] is not None or len(node.outputs) > 1:
+        return
+    source, perm = found
+    with editor.attempt(NORM.name, node) as g:
+        g.replace(node.outputs[0], g.Transpose(layer.changed({"input": source}).emit(g)[0], perm=perm))
+        g.release([operand(node), node.outputs[0]], [source])
 
 
 def rotate_before_transposing(editor: Editor, node: ir.Node) -> None:

@@ -13,8 +13,18 @@ from numpy.typing import NDArray
 from ortops._fusion.editing.editor import Editor
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.idioms import constant_scale
-from ortops._fusion.graph.nodes import attribute, is_used, only_reader, op_of, operand, optional_input, readers
-from ortops._fusion.rules.linear.constants import other_operand, vector
+from ortops._fusion.graph.nodes import (
+    attribute,
+    is_used,
+    only_reader,
+    op_of,
+    operand,
+    operands,
+    optional_input,
+    readers,
+)
+from ortops._fusion.rules.linear.activations import before_relu
+from ortops._fusion.rules.linear.constants import constant, other_operand, vector
 from ortops._fusion.rules.linear.layers import Layer, Pending, optional
 from ortops._operators import NORM
 from ortops._operators.norm import EPSILON, NormKind
@@ -88,14 +98,41 @@ def _spelled_out(facts: Facts, root: ir.Node) -> Iterator[_Match]:
         epsilon, spread = facts.scalar(operand(add, index)), operand(add, 1 - index)
         if epsilon is None or not 0 <= epsilon < math.inf:
             continue
-        for scaled, result in _divided_by(facts, root.outputs[0], is_inverse=power < 0):
-            x, squared = _before_centring(facts, scaled), _before_square(facts, _before_mean(facts, spread))
+        squared = _before_square(facts, _before_mean(facts, spread))
+        varying = _before_centring(facts, squared) or _before_raw_variance(facts, spread)
+        for scaled, gain, result in _quotients(facts, root.outputs[0], is_inverse=power < 0):
             if facts.shape(result) != facts.shape(scaled):
                 continue
-            if x is not None and (_before_centring(facts, squared) is x or _is_raw_variance(facts, spread, x)):
-                yield _Match(x, result, NormKind.LAYER, epsilon, inner=[scaled])
+            if varying is not None and _before_centring(facts, scaled) is varying:
+                yield _Match(varying, result, NormKind.LAYER, epsilon, gain, inner=[scaled])
             elif squared is scaled:
-                yield _Match(scaled, result, NormKind.RMS, epsilon)
+                yield _Match(scaled, result, NormKind.RMS, epsilon, gain)
+            elif varying is scaled and (late := _centred_afterwards(facts, scaled, result)) is not None:
+                yield _Match(scaled, late[1], NormKind.LAYER, epsilon, gain, late[0], [result])
+
+
+def _quotients(facts: Facts, root: ir.Value, is_inverse: bool) -> Iterator[tuple[ir.Value, ir.Value | None, ir.Value]]:
+    """Each `x`, `gain` and result of `x * gain / root`, in any order of those steps."""
+    for scaled, result in _divided_by(facts, root, is_inverse):
+        if constant(facts, scaled) is not None:
+            yield from ((x, scaled, product) for x, product in _divided_by(facts, result, is_inverse=True))
+            continue
+        yield scaled, None, result
+        if (node := scaled.producer()) is not None and op_of(node) == "Mul":
+            gains = [value for value in operands(node) if constant(facts, value) is not None]
+            yield from ((other_operand(node, gain), gain, result) for gain in gains)
+
+
+def _centred_afterwards(facts: Facts, x: ir.Value, product: ir.Value) -> tuple[ir.Value, ir.Value] | None:
+    """The shift and the result of TensorFlow's `x * factor + (shift - mean(x) * factor)`."""
+    mul, add = product.producer(), only_reader(product)
+    sub = other_operand(add, product).producer() if add is not None and op_of(add) == "Add" else None
+    second = operand(sub, 1).producer() if sub is not None and op_of(sub) == "Sub" else None
+    if mul is None or add is None or sub is None or second is None or not op_of(mul) == op_of(second) == "Mul":
+        return None
+    factor = other_operand(mul, x)
+    is_same = x in mul.inputs and factor in second.inputs and _before_mean(facts, other_operand(second, factor)) is x
+    return (operand(sub), add.outputs[0]) if is_same else None
 
 
 def _divided_by(facts: Facts, value: ir.Value, is_inverse: bool) -> Iterator[tuple[ir.Value, ir.Value]]:
@@ -138,10 +175,10 @@ def _before_centring(facts: Facts, value: ir.Value | None) -> ir.Value | None:
     return operand(node) if _before_mean(facts, operand(node, 1)) is operand(node) else None
 
 
-def _is_raw_variance(facts: Facts, value: ir.Value, x: ir.Value) -> bool:
-    """Whether `value` is `mean(x^2) - mean(x)^2`."""
-    node = value.producer()
+def _before_raw_variance(facts: Facts, value: ir.Value) -> ir.Value | None:
+    """The `x` of `mean(x^2) - mean(x)^2`, which may be kept from falling below zero."""
+    node = (before_relu(facts, value) or value).producer()
     if node is None or op_of(node) != "Sub":
-        return False
-    of_squares = _before_square(facts, _before_mean(facts, operand(node)))
-    return of_squares is x and _before_mean(facts, _before_square(facts, operand(node, 1))) is x
+        return None
+    x = _before_square(facts, _before_mean(facts, operand(node)))
+    return x if _before_mean(facts, _before_square(facts, operand(node, 1))) is x else None

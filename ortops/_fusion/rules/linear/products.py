@@ -9,9 +9,10 @@ import onnx_ir as ir
 from ortops._fusion.editing.editor import NearMissError
 from ortops._fusion.graph.facts import Facts
 from ortops._fusion.graph.nodes import attribute, only_reader, op_of, operand, operands, optional_input
+from ortops._fusion.graph.shape_rules import product_labels
 from ortops._fusion.rules.linear.constants import Constant, constant, dequantized, other_operand
 
-PRODUCTS = ("MatMul", "Gemm", "MatMulInteger")
+PRODUCTS = ("MatMul", "Gemm", "Einsum", "MatMulInteger")
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,20 @@ class Product:
 
 def product_at(facts: Facts, node: ir.Node) -> Product | None:
     """None if the node has no weight at all. Raises `NearMissError` if it has one that cannot be taken."""
-    x, stored = operand(node), operand(node, 1)
-    weight = constant(facts, stored)
-    if weight is None and _is_overridable(stored):
-        raise NearMissError("its weight is also an input of the model, which a caller may override")
-    if weight is None:
+    if op_of(node) == "Einsum" and len(node.inputs) != 2:
         return None
+    x, stored = operand(node), operand(node, 1)
+    is_on_the_left = constant(facts, x) is not None and len(facts.shape(x) or ()) == 2
+    if is_on_the_left and op_of(node) == "Einsum":
+        x, stored = stored, x
+    weight = constant(facts, stored)
+    if weight is None:
+        refuse_if_overridable(stored)
+        if is_on_the_left:
+            raise NearMissError("its weight stands on the left, so that a token is a column")
+        return None
+    if op_of(node) == "MatMul" and set(weight.shape[:-2]) == {1} and len(weight.shape) <= len(facts.shape(x) or ()):
+        weight = weight.reshaped(weight.shape[-2:])
     if len(weight.shape) != 2 or 0 in weight.shape:
         raise NearMissError(f"its weight has the shape {list(weight.shape)}")
     if op_of(node) == "MatMulInteger":
@@ -44,6 +53,8 @@ def product_at(facts: Facts, node: ir.Node) -> Product | None:
         raise NearMissError("its input is quantized with a calibrated scale, for the engine's own integer product")
     if op_of(node) == "MatMul":
         return Product(x, weight, node.outputs[0])
+    if op_of(node) == "Einsum":
+        return Product(x, _as_multiplied(facts, node, x, weight), node.outputs[0])
     if attribute(node, "transA"):
         raise NearMissError("its input is transposed")
     weight = weight.transposed() if attribute(node, "transB") else weight
@@ -51,10 +62,25 @@ def product_at(facts: Facts, node: ir.Node) -> Product | None:
     return Product(x, weight, node.outputs[0], alpha, optional_input(node, 2) if beta else None, beta)
 
 
-def _is_overridable(value: ir.Value) -> bool:
+def _as_multiplied(facts: Facts, einsum: ir.Node, x: ir.Value, weight: Constant) -> Constant:
+    """The matrix [K, N] of an `Einsum` that replaces the last axis of `x`."""
+    labels = product_labels(facts, einsum)
+    if labels is not None:
+        (rows, matrix), result = labels[:2] if x is einsum.inputs[0] else labels[1::-1], labels[2]
+        keeps_tokens = rows and result and rows[:-1] == result[:-1] and len({*rows, *result}) == len(rows) + 1
+        if keeps_tokens and {*matrix} == {rows[-1], result[-1]}:
+            weight = weight if matrix[0] == rows[-1] else weight.transposed()
+            # An axis of 1 would be broadcast.
+            if (facts.shape(x) or [0])[-1] == weight.shape[0]:
+                return weight
+    raise NearMissError("its equation does not just replace the last axis of its input")
+
+
+def refuse_if_overridable(value: ir.Value) -> None:
     while (node := value.producer()) is not None and op_of(node) in ("Transpose", "Cast", "Identity"):
         value = operand(node)
-    return value.is_initializer() and value.is_graph_input()
+    if value.is_initializer() and value.is_graph_input():
+        raise NearMissError("its weight is also an input of the model, which a caller may override")
 
 
 def _quantized(facts: Facts, node: ir.Node, stored: Constant) -> Product:

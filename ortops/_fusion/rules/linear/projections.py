@@ -96,9 +96,7 @@ def _parts(g: Edit, pending: Pending, weight: Weight, channels: NDArray[Any]) ->
     return {"weight": held, "bias": optional(g, channels["bias"].astype(np.float32), 0)}
 
 
-def _sources(
-    facts: Facts, x: ir.Value, shape: Shape, depth: int
-) -> tuple[_Sources, list[ir.Value]]:
+def _sources(facts: Facts, x: ir.Value, shape: Shape, depth: int) -> tuple[_Sources, list[ir.Value]]:
     """The sources of `x`, and all the tensors on the way back to them."""
     sources, passed = {shape[:-1]: (x, 1)}, [x]
     while (node := passed[-1].producer()) is not None and op_of(node) in RESHAPES:

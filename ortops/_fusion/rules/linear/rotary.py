@@ -44,10 +44,14 @@ def fuse(pending: Pending, editor: Editor, node: ir.Node) -> None:
         return
     known = {x: after_tokens(_TOKEN_AXES, np.frompyfunc(lambda i: frozenset({_Term(i)}), 1, 1)(np.arange(width)))}
     for value, channels in spread(known, lambda value: _evaluate(facts, value, known)):
-        if facts.shape(value) == shape and (found := _rotation(facts, x, channels.array.ravel().tolist())):
+        result = facts.shape(value) or ()
+        if facts.are_likely_equal(result, shape) and (found := _rotation(facts, x, channels.array.ravel().tolist())):
             inner = [item for item in on_the_way(value, known) if item is not x]
             seen.update(inner)
             with editor.attempt(ROTARY.name, node) as g:
+                cos, sin = (facts.shape(found.inputs[name]) or () for name in ("cos", "sin"))
+                for a, b in zip((*shape, *cos), (*result, *sin), strict=True):
+                    g.require(a, b, "the rotary positions must fit the tokens")
                 found.replace(g, [value], inner)
             return
 
@@ -69,19 +73,25 @@ def _evaluate(facts: Facts, value: ir.Value, known: dict[ir.Value, Channels]) ->
         found = moved(facts, value, first)
         return found if found is not None and found.has_tokens_first else None
     if op == "Mul" and len(parts) == 1 and inputs[0] is not inputs[1]:
-        return _times_table(facts, first, inputs[1] if inputs[0] in known else inputs[0])
+        other = inputs[1] if inputs[0] in known else inputs[0]
+        is_negation = facts.scalar(other) == -1 and len(facts.shape(other) or ()) <= first.array.ndim
+        return replace(first, array=_negated(first.array)) if is_negation else _times_table(facts, first, other)
     if len(parts) != len(inputs):
         return None
     arrays = [part.array for part in parts]
     if op == "Concat" and (axis := attribute(node, "axis") % first.array.ndim) >= _TOKEN_AXES:
         return replace(first, array=np.concatenate(arrays, axis))
     if op in ("Neg", "Sub"):
-        arrays[-1] = np.frompyfunc(lambda terms: frozenset(t._replace(sign=-t.sign) for t in terms), 1, 1)(arrays[-1])
+        arrays[-1] = _negated(arrays[-1])
     if op == "Neg":
         return replace(first, array=arrays[0])
     if op in ("Add", "Sub") and arrays[0].shape == arrays[1].shape and not np.any(arrays[0] & arrays[1]):
         return replace(first, array=arrays[0] | arrays[1])
     return None
+
+
+def _negated(array: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.frompyfunc(lambda terms: frozenset(t._replace(sign=-t.sign) for t in terms), 1, 1)(array))
 
 
 def _times_table(facts: Facts, channels: Channels, table: ir.Value) -> Channels | None:
@@ -99,7 +109,7 @@ def _rotation(facts: Facts, x: ir.Value, channels: list[frozenset[_Term]]) -> La
     tables = {term.channel == 0: term.table for term in channels[0]}
     cos, sin = tables.get(True), tables.get(False)
     turned = sum(len(terms) == 2 for terms in channels)
-    if cos is None or sin is None or turned % 2 or facts.shape(cos) != facts.shape(sin):
+    if cos is None or sin is None or turned % 2 or not facts.are_likely_equal(facts.shape(cos), facts.shape(sin)):
         return None
     entries = (facts.shape(cos) or [0])[-1]
     if entries not in (turned, turned // 2):

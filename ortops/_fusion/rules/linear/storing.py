@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -41,8 +42,10 @@ class Store:
         graphs = (model.graph, *model.graph.subgraphs())
         values = (v for g in graphs for v in (*g.inputs, *g.initializers.values(), *(v for n in g for v in n.outputs)))
         self._taken = {value.name for value in values}
-        # For each node that got weights: the original node, their precision, and why that is not the one asked for.
-        self.written: dict[ir.Node, tuple[str, Precision, str]] = {}
+        # For each node that got weights, the original node and their precision.
+        self.written: dict[ir.Node, tuple[str, Precision]] = {}
+        # The original nodes whose weights have another precision than was asked for, by that and the reason.
+        self.kept: dict[tuple[Precision, str], list[str]] = defaultdict(list)
 
     def fill(self) -> None:
         """Store the weights that wait, and those of an earlier `fuse` that are finer than asked for."""
@@ -81,7 +84,13 @@ class Store:
         return Weight(matrix, label(node), factors and np.broadcast_to(read_tensor(factors), (columns,)))
 
     def _fill(self, node: ir.Node, layer: Layer, weights: list[Weight], panel: int) -> None:
-        precision, reason = min(map(self._precision, weights), key=lambda choice: PRECISIONS.index(choice[0]))
+        finest = min(weights, key=lambda weight: PRECISIONS.index(self._precision(weight)[0]))
+        precision, reason = self._precision(finest)
+        if precision != self._asked:
+            self.kept[precision, reason].append(finest.at)
+        earlier = layer.inputs[weight_fields(layer)[0][0]]
+        if earlier not in self._pending.weights and earlier.dtype == STORED_TYPES[precision]:
+            return
         for (name, scale_name), weight in zip(weight_fields(layer), weights, strict=True):
             scale = self._int8[weight.key][0] if precision == "int8" else None
             if weight.factors is not None:
@@ -89,7 +98,7 @@ class Store:
             self._set(node, layer.signature.inputs.index(name), self._stored(weight, precision, panel))
             if scale is not None:
                 self._set(node, layer.signature.inputs.index(scale_name), self._small(scale, f"{weight.at}.scale"))
-        self.written[node] = weights[0].at, precision, reason
+        self.written[node] = weights[0].at, precision
 
     def _precision(self, weight: Weight) -> tuple[Precision, str]:
         (depth, columns), is_quantized = weight.matrix.shape, weight.matrix.is_quantized

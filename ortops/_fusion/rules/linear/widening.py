@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ortops._fusion.editing.editor import Editor
-from ortops._fusion.graph.nodes import RESHAPES, attribute, blaming, is_used, op_of, operand, operands
+from ortops._fusion.graph.nodes import RESHAPES, attribute, blaming, is_used, label, op_of, operand, operands
 from ortops._fusion.rules.linear.constants import constant
 from ortops._fusion.rules.linear.layers import op_name
 from ortops._operators import ATTENTION, REPAD, UNPAD, UNPADDED_ATTENTION
@@ -65,11 +65,15 @@ def _widen(editor: Editor, node: ir.Node, wide: dict[ir.Value, ir.Value]) -> Non
     if all(facts.dtype(value) not in _HALVES for value in (*operands(node), *node.outputs)):
         wide.update({value: value for value in node.outputs})
         return
+    name = label(node)
     with editor.attempt(node.op_type, node) as g:
 
         def widened(value: ir.Value | None) -> ir.Value | None:
             if value is None or facts.dtype(value) not in _HALVES:
                 return value
+            source = value.producer()
+            if source is not None and op_of(source) == "Cast" and facts.dtype(operand(source)) == ir.DataType.FLOAT:
+                return operand(source)
             return wide.get(value) or g.once(value, lambda: g.float32(value))
 
         if op_of(node) in ("Cast", "CastLike"):
@@ -87,3 +91,6 @@ def _widen(editor: Editor, node: ir.Node, wide: dict[ir.Value, ir.Value]) -> Non
                 wide[narrow] = new
                 g.replace(old, narrow)
                 g.release([old], [new])
+    # So that the report can name it.
+    if (twin := results[0].producer()) is not None:
+        twin.name = name
