@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+
+from ortops.export._training import windows
+from ortops.torch import _private
 
 aten = torch.ops.aten
 
@@ -23,14 +25,15 @@ _WITH_SAVED_OUTPUTS = [
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {**core_aten_decompositions(), **get_decompositions(_WITH_SAVED_OUTPUTS)}
+    table = {**_private.core_aten_decompositions(), **_private.get_decompositions(_WITH_SAVED_OUTPUTS)}
     table[aten.native_layer_norm.default] = _layer_norm
     # The exporter fails on the `Scalar` forms if the number depends on a dynamic size.
     table |= {packet.Scalar: packet.Tensor for packet in (aten.add, aten.sub, aten.mul, aten.div)}
     # The exporter knows `empty_like`, and not what it decomposes into.
-    return {op: rule for op, rule in table.items() if op.overloadpacket is not aten.empty_like}
+    kept = {*windows.translations(), *(op for op in table if op.overloadpacket is aten.empty_like)}
+    return {op: rule for op, rule in table.items() if op not in kept}
 
 
 def _layer_norm(data: torch.Tensor, *arguments: Any) -> Any:
     """ONNX's operator has float32 statistics whatever its input, so only float32 can keep it."""
-    return NotImplemented if data.dtype == torch.float32 else torch._refs.native_layer_norm(data, *arguments)
+    return NotImplemented if data.dtype == torch.float32 else _private.reference_layer_norm(data, *arguments)

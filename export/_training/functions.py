@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import onnxruntime
 import torch
+from numpy.typing import NDArray
 from onnx_ir.passes import common as ir_passes
-from torch import Tensor, nn
+from torch import nn
 
 from ortops._files import to_proto
 from ortops._operators.bodies import attach_bodies
 from ortops._session import InferenceSession
 from ortops._training import layout
 from ortops.export._output import Destination, check_destination, check_opset, write
-from ortops.export._training import repeatable
+from ortops.export._training import evaluation, repeatable
 from ortops.export._training.inputs import Arguments
-from ortops.export._training.optimizers import Group, check_optimizer
+from ortops.export._training.optimizers import check_optimizer
 from ortops.export._training.tracing import trace
 from ortops.export._training.translation import Passes, translate
+from ortops.export._training.updating import Recipe, State, write_update
 from ortops.export._training.weights import Weight, initialize, weights_of
 
+_LARGEST_FOLDED = 8192  # elements of a weight on which the exporter's optimizer still computes
 _ABOUT_ARGUMENTS = ("kwargs", "input_names", "dynamic_shapes", "dynamic_axes")
 _FOR_THE_EXPORTER = ("opset_version", "custom_translation_table", "verbose", "report", "artifacts_dir")
 
 
 def gradients(model: nn.Module, args: Any, f: Destination, *, wrt: Sequence[str] | None = None, **kwargs: Any) -> None:
-    """Write a graph whose outputs are `model`'s scalar result, "loss", and "<name>.grad" for each name in `wrt`.
+    """Write a graph whose outputs are `model`'s "loss", and "<name>.grad" for each name in `wrt`.
 
     `wrt` lists parameters and inputs; the default is every parameter that requires a gradient. The model is taken in
     the mode that it is in, and left unchanged. docs/training.md lists the options.
@@ -55,66 +57,83 @@ def gradients(model: nn.Module, args: Any, f: Destination, *, wrt: Sequence[str]
 
 
 def training_step(
-    model: nn.Module, args: Any, f: Destination, *, optimizer: torch.optim.Optimizer, **kwargs: Any
+    model: nn.Module,
+    args: Any,
+    f: Destination,
+    *,
+    optimizer: torch.optim.Optimizer,
+    max_grad_norm: float | None = None,
+    accumulate: int = 1,
+    **kwargs: Any,
 ) -> None:
-    """Write a graph that takes one step of `optimizer` on `model`'s scalar result, for `ortops.Trainer` to run.
+    """Write a graph that takes one step of `optimizer` on `model`'s loss, for `ortops.Trainer` to run.
 
-    `optimizer` is a `torch.optim.SGD`, `Adam` or `AdamW`, and training goes on from its state. The model is taken in
-    the mode that it is in. Both are left unchanged. docs/training.md lists the options.
+    `optimizer` is a `torch.optim.SGD`, `Adam` or `AdamW`, and training goes on from its state. A step takes the mean
+    gradient of `accumulate` batches, clipped to `max_grad_norm` as by `clip_grad_norm_`. The model is taken in the mode
+    that it is in. Both are left unchanged. docs/training.md lists the options.
     """
     check_optimizer(optimizer)
+    recipe = Recipe(optimizer, max_grad_norm, accumulate)
     arguments, weights = _prepare(model, args, f, kwargs)
     trained = _trained(optimizer, weights)
     passes = _both_passes(model, arguments, weights, [weight.name for weight in trained], kwargs)
-    g, graph = passes.g, passes.model.graph
-    state = _State(passes)
-    given_rates = torch.tensor([float(group["lr"]) for group in optimizer.param_groups], dtype=torch.float64)
-    rates = state.add(layout.LEARNING_RATES, given_rates)
-    steps = state.add(layout.STEPS, torch.tensor(0))
-    state.following[layout.STEPS] = g.Add(steps, 1)
+    graph, state = passes.model.graph, State(passes)
+    batches = state.counter(layout.BATCHES)
     with torch.random.fork_rng(devices=[]):
-        seed = state.add(layout.SEED, torch.randint(2**62, ()))
-    repeatable.draw_from(graph, g.Add(seed, steps))
+        key = passes.g.Add(state.add(layout.SEED, torch.randint(2**62, ())), batches)
+    repeatable.draw_from(graph, key)
+    updated = write_update(passes, state, recipe, trained)
+    outputs = {layout.following(name): (value, passes.inputs[name]) for name, value in state.following.items()}
 
-    count = g.Cast(steps, to=ir.DataType.DOUBLE)
-    groups = [Group(g, options, g.Gather(rates, index), count) for index, options in enumerate(optimizer.param_groups)]
-    for weight, index in trained.items():
-        # As in PyTorch, a parameter without a gradient does not even decay.
-        if (gradient := passes.gradients.get(weight.name)) is not None:
-            gathered, carry = optimizer.state.get(weight.tensor, {}), functools.partial(state.carry, weight.name)
-            state.following[weight.name] = groups[index].update(passes.inputs[weight.name], gradient, gathered, carry)
+    why_no_evaluation = ""
+    try:
+        evaluating = _evaluation_pass(model, arguments, weights, key, kwargs)
+    except Exception as error:  # Some models have a loss in training mode only, and they still train.
+        why_no_evaluation = f"the model could not be exported in evaluation mode: {error}"
+    else:
+        loss = passes.loss if evaluating is None else evaluation.join(passes, evaluating)
+        outputs[layout.EVALUATION_LOSS] = loss, (evaluating or passes).loss
 
-    _finish(passes, {layout.following(name): (value, passes.inputs[name]) for name, value in state.following.items()})
+    _finish(passes, outputs)
     for name, tensor in ({weight.name: weight.tensor for weight in weights} | state.first).items():
         stays_input = name in state.following or name == layout.LEARNING_RATES
         initialize(graph, passes.inputs[name], tensor, stays_input=stays_input)
     saved = model.state_dict(keep_vars=True)
-    layout.seal(passes.model, {name: weight.name for weight in weights for name in weight.names if name in saved})
+    keys = {name: weight.name for weight in weights for name in weight.names if name in saved}
+    arrays = {name: _content(passes.inputs[name]) for name in keys.values()}
+    header = layout.Header(
+        layout.FORMAT,
+        weights=keys,
+        fingerprints={name: layout.fingerprint(array) for name, array in arrays.items()},
+        row_fingerprints={
+            name: layout.row_fingerprints(array)
+            for name, array in arrays.items()
+            if name in state.following and 1 < array.size <= _LARGEST_FOLDED
+        },
+        accumulate=int(accumulate),
+        updated=updated if accumulate > 1 else (),
+        why_no_evaluation=why_no_evaluation,
+    )
+    layout.seal(passes.model, header)
     write(passes.model, f, external_data=kwargs.get("external_data", False))
 
 
-class _State:
-    """The tensors that one step hands to the next."""
+def _evaluation_pass(
+    model: nn.Module, arguments: Arguments, weights: Sequence[Weight], key: ir.Value, options: Mapping[str, Any]
+) -> Passes | None:
+    """None if the model is in evaluation mode already, so that the step's own loss serves."""
+    if not any(module.training for module in model.modules()):
+        return None
+    passes = _both_passes(model, arguments, weights, (), options)
+    passes.model.graph.outputs.append(passes.loss)
+    _check_loads(passes.model)
+    repeatable.draw_from(passes.model.graph, key)
+    return passes
 
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
-        self.first: dict[str, Tensor] = {}
-        self.following = dict(passes.changed)
 
-    def add(self, name: str, first: Tensor) -> ir.Value:
-        self.first[name] = first
-        return self._input(name, ir.tensor(first))
-
-    def carry(self, parameter: str, kind: str, first: Tensor | None, rule: Callable[[ir.Value], ir.Value]) -> ir.Value:
-        name = layout.optimizer_tensor(parameter, kind)
-        old = self._input(name, self._passes.inputs[parameter]) if first is None else self.add(name, first)
-        self.following[name] = rule(old)
-        return self.following[name]
-
-    def _input(self, name: str, like: Any) -> ir.Value:
-        self._passes.inputs[name] = ir.val(name, like.dtype, like.shape)
-        self._passes.model.graph.inputs.append(self._passes.inputs[name])
-        return self._passes.inputs[name]
+def _content(value: ir.Value) -> NDArray[Any]:
+    assert value.const_value is not None
+    return value.const_value.numpy()
 
 
 def _prepare(model: nn.Module, args: Any, f: Destination, options: Mapping[str, Any]) -> tuple[Arguments, list[Weight]]:
@@ -197,6 +216,10 @@ def _finish(passes: Passes, outputs: Mapping[str, tuple[ir.Value, ir.Value]]) ->
     ir_passes.ClearMetadataAndDocStringPass()(model)
     ir_passes.NameFixPass()(model)
     attach_bodies(model)
+    _check_loads(model)
+
+
+def _check_loads(model: ir.Model) -> None:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:

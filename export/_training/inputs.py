@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.export import Dim
-from torch.utils import _pytree as pytree
+
+from ortops.torch import _private
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Arguments:
         if not kwargs and args and isinstance(args[-1], dict):
             args, kwargs = args[:-1], args[-1]
         kwargs = dict(kwargs or {})
-        self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
+        self._leaves, self._structure = _private.pytree.tree_flatten((args, kwargs))
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a `ShapesCollection` or `AdditionalInputs`
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         by_name = {**inspect.signature(model.forward).bind_partial(*args).arguments, **kwargs}
@@ -58,7 +59,7 @@ class Arguments:
         """The positional and keyword arguments, with `tensors` in place of the examples."""
         supply = iter(tensors)
         leaves = [next(supply) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        args, kwargs = _private.pytree.tree_unflatten(leaves, self._structure)
         return args, kwargs
 
     def _apply(self, dynamic_axes: Mapping[str, Any]) -> None:
@@ -76,9 +77,9 @@ def _inputs_in(value: Any, shapes: Any, path: tuple[str, ...]) -> Iterator[Input
     if isinstance(value, Tensor):
         yield Input(name, value, _dynamic_axes(name, value, shapes))
         return
-    if pytree.tree_is_leaf(value):
+    if _private.pytree.tree_is_leaf(value):
         return
-    children, _ = pytree.tree_flatten(value, is_leaf=lambda item: item is not value)
+    children, _ = _private.pytree.tree_flatten(value, is_leaf=lambda item: item is not value)
     keys = list(value) if isinstance(value, Mapping) else list(range(len(children)))
     if shapes is not None and not isinstance(shapes, Mapping):
         if len(shapes) != len(keys):

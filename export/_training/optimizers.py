@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ortops._operators.builder import Builder
+from ortops.torch import _private
 
 # Takes the name of an optimizer's tensor, its first value (None for zeros), and the rule for its next value, which
 # it returns.
@@ -36,7 +37,7 @@ def check_optimizer(optimizer: Any) -> None:
     # A subclass may step differently.
     if type(optimizer) not in _OPTIONS:
         raise TypeError(f"optimizer: expected torch.optim.SGD, Adam or AdamW, got {type(optimizer).__name__}")
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if _private.has_step_hooks(optimizer):
         raise NotImplementedError("optimizer: step hooks are not supported")
     for group in optimizer.param_groups:
         for name in sorted(optimizer.defaults.keys() - _OPTIONS[type(optimizer)]):

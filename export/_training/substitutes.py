@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import ortops.torch
 from ortops._operators.attention import BHSD, BSHD
-from ortops.torch import _attention
+from ortops.torch import _attention, _private
 
 aten = torch.ops.aten
 _ABOVE_AUTOGRAD = torch.DispatchKey.AutogradCPU
@@ -22,7 +21,7 @@ _ABOVE_AUTOGRAD = torch.DispatchKey.AutogradCPU
 @contextlib.contextmanager
 def substituted() -> Iterator[None]:
     """The dispatcher makes the swaps, so they reach inside `nn.MultiheadAttention` and checkpointed recomputation."""
-    with enable_python_dispatcher(), contextlib.ExitStack() as stack, _RepeatedDraws():
+    with _private.enable_python_dispatcher(), contextlib.ExitStack() as stack, _repeated_draws():
         for op, substitute in _SUBSTITUTES.items():
             stack.enter_context(_swapped(op, substitute))
         yield
@@ -30,11 +29,7 @@ def substituted() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _swapped(op: Any, substitute: Callable[..., Any]) -> Iterator[None]:
-    def install(kernel: Any) -> None:
-        op.py_kernels.pop(_ABOVE_AUTOGRAD, None)
-        if kernel is not None:
-            op.py_kernels[_ABOVE_AUTOGRAD] = kernel
-        op._dispatch_cache.clear()
+    install = functools.partial(_private.swap_python_kernel, op, _ABOVE_AUTOGRAD)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         install(original)  # for a substitute that calls `op` itself
@@ -43,8 +38,7 @@ def _swapped(op: Any, substitute: Callable[..., Any]) -> Iterator[None]:
         finally:
             install(kernel)
 
-    original = op.py_kernels.get(_ABOVE_AUTOGRAD)
-    install(kernel)
+    original = install(kernel)
     try:
         yield
     finally:
@@ -73,31 +67,45 @@ def _attention_for_training(*positional: Any) -> tuple[Tensor, ...]:
     return output.transpose(1, 2), row_max, row_sum, unrounded.transpose(1, 2) if unrounded.dim() == 4 else unrounded
 
 
+def _max_pool1d(input: Tensor, *options: Any, **named: Any) -> Tensor:
+    """PyTorch's own fixes the length at the example's."""
+    pooled: Tensor = aten.max_pool1d_with_indices(input, *options, **named)[0]
+    return pooled
+
+
+def _replication_pad(input: Tensor, padding: Sequence[int]) -> Tensor:
+    """As a selection, whose backward pass has an ONNX form."""
+    for axis, (before, behind) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        size = input.shape[-axis]
+        input = input.index_select(-axis, torch.arange(-before, size + behind).clamp(0, size - 1))
+    return input
+
+
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: ortops.torch.attention,
     aten.dropout.default: ortops.torch.dropout,
     aten.dropout_.default: lambda input, p, train: ortops.torch.dropout(input, p, train, inplace=True),
     aten.kl_div.default: _kl_div,
+    aten.max_pool1d.default: _max_pool1d,
+    **{getattr(aten, f"replication_pad{axes}d").default: _replication_pad for axes in (1, 2, 3)},
     _attention.FORWARD.op: _attention_for_training,
 }
 
 
-class _RepeatedDraws(TorchDispatchMode):
+def _repeated_draws() -> Any:
     """Checkpointing rewinds the generator to draw the same numbers again. A graph cannot, so it reuses the first."""
+    drawn: dict[tuple[Any, int], Tensor] = {}
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._drawn: dict[tuple[Any, int], Tensor] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs or {})
-        with _disable_current_modes():
+        with _private.disable_current_modes():
             position = func, int(torch.randint(2**62, ()))
-        if position in self._drawn:
-            earlier = self._drawn[position]
-            return args[0].copy_(earlier) if func._schema.is_mutable else earlier.clone()
+        if position in drawn:
+            return args[0].copy_(drawn[position]) if _private.schema_of(func).is_mutable else drawn[position].clone()
         result = func(*args, **kwargs or {})
         if isinstance(result, Tensor):
-            self._drawn[position] = result.clone()
+            drawn[position] = result.clone()
         return result
+
+    return type("RepeatedDraws", (_private.TorchDispatchMode,), {"__torch_dispatch__": dispatch})()

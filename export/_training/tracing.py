@@ -6,14 +6,12 @@ checkpointing all mean what they mean in eager mode. `torch.export` would lose t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._export.utils import _compiling_state_context
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
@@ -29,6 +27,7 @@ from ortops.export._training.inputs import Arguments, Input
 from ortops.export._training.substitutes import substituted
 from ortops.export._training.weights import Weight
 from ortops.export._undisturbed import plain_tensors, undisturbed
+from ortops.torch import _private
 
 
 @dataclass
@@ -42,12 +41,15 @@ class Trace:
 
 
 def trace(model: nn.Module, arguments: Arguments, weights: Sequence[Weight], wrt: Sequence[str]) -> Trace:
-    """A name in `wrt` that the loss does not depend on is left out of `differentiated`."""
+    """A name in `wrt` that the loss does not depend on is left out of `differentiated`.
+
+    With no `wrt`, this traces the loss alone, in evaluation mode.
+    """
     names = [item.name for item in arguments.inputs] + [weight.name for weight in weights]
     carried = [weight for weight in weights if weight.name not in wrt]
     writable = {item.name for item in arguments.inputs} | {weight.name for weight in carried}
     differentiated: list[str] = []
-    plain = [(name, tensor, tensor._version) for name, tensor in plain_tensors(model).items()]
+    plain = [(name, tensor, _private.version_of(tensor)) for name, tensor in plain_tensors(model).items()]
 
     def both_passes(*tensors: Tensor) -> list[Tensor]:
         leaves = dict(zip(names, tensors, strict=True))
@@ -57,24 +59,30 @@ def trace(model: nn.Module, arguments: Arguments, weights: Sequence[Weight], wrt
             for table, key in weight.slots:
                 table[key] = seen[weight.name]
         args, kwargs = arguments.with_tensors([seen[item.name] for item in arguments.inputs])
-        loss = _checked_loss(model(*args, **kwargs))
-        if changed := [name for name in wrt if leaves[name]._version]:
+        if not wrt:
+            model.eval()  # only now, as a module's own `train` may write to its weights
+        loss = _loss_of(model(*args, **kwargs))
+        if changed := [name for name in wrt if _private.version_of(leaves[name])]:
             raise ValueError(f"the model changes {changed} in its forward pass, and they are also to be trained")
-        if changed := [name for name, tensor, version in plain if tensor._version != version]:
+        if changed := [name for name, tensor, version in plain if _private.version_of(tensor) != version]:
             raise ValueError(f"the model changes {changed} in its forward pass; register them as buffers")
+        if not wrt:
+            return [loss]
+        if not loss.requires_grad:
+            raise ValueError("the loss does not depend on anything whose gradient is wanted")
         results = torch.autograd.grad(loss, [leaves[name] for name in wrt], allow_unused=True)
         found = {name: result for name, result in zip(wrt, results, strict=True) if result is not None}
         differentiated.extend(found)
         return [loss, *found.values(), *(_after_pass(weight) for weight in carried)]
 
-    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    mode = _private.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     with torch.inference_mode(False), torch.enable_grad():
         fakes = [_fake(mode, item.example, item.dynamic) for item in arguments.inputs]
         fakes += [_fake(mode, weight.tensor, {}) for weight in weights]
         for name, fake in zip(names, fakes, strict=True):
             fake.requires_grad_(name in wrt)
         try:
-            with undisturbed(model), _compiling_state_context(), mode:
+            with undisturbed(model), _private.compiling_state(), mode:
                 module = make_fx(substituted()(both_passes), decompositions())(*fakes)
         except GuardOnDataDependentSymNode as error:
             raise NotImplementedError(
@@ -84,26 +92,32 @@ def trace(model: nn.Module, arguments: Arguments, weights: Sequence[Weight], wrt
     for item, fake in zip(arguments.inputs, fakes, strict=False):
         _check_still_dynamic(item, fake)
     _check_no_weight_is_constant(module, weights)
-    return Trace(module, differentiated, [weight.name for weight in carried])
+    return Trace(module, differentiated, [weight.name for weight in carried] if wrt else [])
 
 
-def _fake(mode: FakeTensorMode, example: Tensor, dynamic: dict[int, Any]) -> Tensor:
+def _fake(mode: Any, example: Tensor, dynamic: dict[int, Any]) -> Tensor:
     # PyTorch treats sizes 0 and 1 as special cases. A fake has no content, so it can be larger than its example.
     shape = [max(size, 2) if axis in dynamic else size for axis, size in enumerate(example.shape)]
     kinds = [DimDynamic.DYNAMIC if axis in dynamic else DimDynamic.STATIC for axis in range(len(shape))]
     context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
-    return mode.from_tensor(torch.empty(shape, dtype=example.dtype, device="cpu"), symbolic_context=context)
+    fake: Tensor = mode.from_tensor(torch.empty(shape, dtype=example.dtype, device="cpu"), symbolic_context=context)
+    return fake
 
 
-def _checked_loss(result: Any) -> Tensor:
+def _loss_of(result: Any) -> Tensor:
+    """The result itself, or its `loss`, as an attribute or an entry."""
     if not isinstance(result, Tensor):
-        raise TypeError(f"the model's result: expected a scalar loss, got {type(result).__name__}")
+        kind = type(result).__name__
+        result = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+        if not isinstance(result, Tensor):
+            raise TypeError(
+                f"the model's result: expected a scalar loss, got {kind} with no tensor named `loss`; "
+                "a transformers model computes one when its inputs include `labels`"
+            )
     if any(size != 1 for size in result.shape) or not result.is_floating_point():
         raise ValueError(
             f"the model's result: expected a scalar floating loss, got {result.dtype} of shape {list(result.shape)}"
         )
-    if not result.requires_grad:
-        raise ValueError("the loss does not depend on anything whose gradient is wanted")
     return result.reshape(())
 
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch._export.verifier import TrainingIRVerifier
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
-from torch.utils import _pytree as pytree
 
 from ortops._operators.builder import Builder
 from ortops.export import _dynamo, _reductions
+from ortops.export._training import windows
 from ortops.export._training.inputs import Input
 from ortops.export._training.tracing import Trace
 from ortops.export._training.weights import Weight
+from ortops.torch import _private
 
 
 @dataclass
@@ -38,6 +38,7 @@ class Passes:
 
 def translate(trace: Trace, inputs: Sequence[Input], weights: Sequence[Weight], options: Mapping[str, Any]) -> Passes:
     table = {torch.ops.aten.copy.default: _dynamo.translation(_copy), **_reductions.translations()}
+    table.update(windows.translations())
     table.update(options.get("custom_translation_table") or {})
     options = {"verbose": False, **options, "custom_translation_table": table}
     try:
@@ -48,6 +49,11 @@ def translate(trace: Trace, inputs: Sequence[Input], weights: Sequence[Weight], 
             raise NotImplementedError(
                 f"the model or its backward pass uses {missing[1]}, which has no ONNX form"
             ) from error
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if isinstance(cause, NotImplementedError):
+            raise NotImplementedError(str(cause)) from error
         raise
     assert program is not None
     graph = program.model.graph
@@ -88,9 +94,8 @@ def _as_program(module: torch.fx.GraphModule) -> ExportedProgram:
         inputs.insert(index, specs.InputSpec(specs.InputKind.CONSTANT_TENSOR, specs.TensorArgument(lifted.name), name))
     results: Any = graph.output_node().args[0]
     outputs = [specs.OutputSpec(specs.OutputKind.USER_OUTPUT, specs.TensorArgument(n.name), None) for n in results]
-    call = ModuleCallSignature(
-        [], [], pytree.tree_structure(((0,) * len(placeholders), {})), pytree.tree_structure((0,) * len(outputs))
-    )
+    structure = _private.pytree.tree_structure
+    call = ModuleCallSignature([], [], structure(((0,) * len(placeholders), {})), structure((0,) * len(outputs)))
     graph.set_codegen(torch.fx.graph.CodeGen())
     return ExportedProgram(
         root={},
@@ -100,7 +105,7 @@ def _as_program(module: torch.fx.GraphModule) -> ExportedProgram:
         range_constraints={},
         module_call_graph=[ModuleCallEntry("", call)],
         constants=constants,
-        verifiers=[TrainingIRVerifier],
+        verifiers=[_private.TrainingIRVerifier],
     )
 
 

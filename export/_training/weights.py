@@ -9,6 +9,8 @@ import onnx_ir as ir
 from onnx_ir.tensor_adapters import TorchTensor
 from torch import Tensor, nn
 
+from ortops.torch import _private
+
 
 @dataclass(eq=False)
 class Weight:
@@ -26,11 +28,11 @@ class Weight:
 def weights_of(model: nn.Module) -> list[Weight]:
     found: dict[int, Weight] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        tables: list[dict[str, Any]] = [module._parameters, module._buffers]
-        for table in tables:
+        parameters, buffers = _private.tables_of(module)
+        for table in (parameters, buffers):
             for key, tensor in table.items():
                 if tensor is not None:
-                    weight = found.setdefault(id(tensor), Weight(tensor, table is module._parameters))
+                    weight = found.setdefault(id(tensor), Weight(tensor, table is parameters))
                     weight.names.append(f"{prefix}.{key}" if prefix else key)
                     weight.slots.append((table, key))
     return list(found.values())

@@ -16,11 +16,12 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from ortops._files import check_writable, load_model, save_model
-from ortops._files.tensors import SMALL_BYTES, bytes_of, map_tensors
-from ortops._session import InferenceSession
-from ortops._training import layout, pickling
+from ortops._files.tensors import bytes_of, map_tensors
+from ortops._text import printable
+from ortops._training import layout, pickling, placing
 from ortops._training.feeds import checked_feeds
-from ortops._training.files import replace_weights, save_checkpoint
+from ortops._training.files import save_checkpoint
+from ortops._training.programs import Program
 
 _Path = str | os.PathLike[str]
 
@@ -39,7 +40,7 @@ class Trainer:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            return pickling.packed(self._checkpoint(), self._session.get_session_options())
+            return pickling.packed(self._checkpoint(), self._options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         model, options = pickling.unpacked(state)
@@ -49,7 +50,7 @@ class Trainer:
         self._model = model
         self._model.meta.clear()
         map_tensors(self._model, _in_memory)
-        self._weights = layout.unseal(self._model, source)
+        self._header = layout.unseal(self._model, source)
         graph = self._model.graph
         outputs = {value.name for value in graph.outputs}
         state = {str(value.name): value for value in graph.inputs if layout.following(str(value.name)) in outputs}
@@ -57,27 +58,44 @@ class Trainer:
         self._fixed = {name: _content(value) for name, value in graph.initializers.items() if name not in state}
         self._state = {name: _content(value) for name, value in state.items()}
         self._spare = {name: np.empty_like(array) for name, array in self._state.items()}
-        self._session, self._passed_in = self._open(sess_options)
+        self._options = sess_options or onnxruntime.SessionOptions()
+        updated = set(self._header.updated)
+        self._batch = Program(model, layout.LOSS, [name for name in state if name not in updated], self._options)
+        self._update = Program(model, None, updated, self._options) if updated else None
+        self._evaluation: Program | None = None
         self._lock = threading.Lock()
 
     def step(self, feeds: Mapping[str, NDArray[Any]]) -> float:
-        """Take one optimizer step on this batch, and return the loss before it."""
+        """Take one optimizer step on this batch, and return the loss before it.
+
+        With `accumulate=n`, every nth call takes a step, with the mean gradient of the last n batches.
+        """
         arrays = checked_feeds(feeds, self._feeds)
         with self._lock:
-            binding = self._session.io_binding()
-            for name, array in (arrays | self._state | self._passed_in).items():
-                binding.bind_input(name, *_described(array))
-            binding.bind_output(layout.LOSS)
-            for name, array in self._spare.items():
-                binding.bind_output(layout.following(name), *_described(array))
-            self._session.run_with_iobinding(binding)
-            loss = float(binding.get_outputs()[0].numpy())
-            self._state, self._spare = self._spare, self._state
+            state, spare = self._state, self._spare
+            loss = self._batch.run(arrays | self._fixed | state, spare)
+            written = {name: spare[name] for name in self._batch.advanced}
+            if self._update is not None and int(written[layout.BATCHES]) % self._header.accumulate == 0:
+                self._update.run(self._fixed | state | written, spare)
+                for name in spare.keys() & map(layout.gradient_sum, self._header.updated):
+                    spare[name].fill(0)
+                written = spare
+            self._state, self._spare = state | written, spare | {name: state[name] for name in written}
         return loss
+
+    def evaluate(self, feeds: Mapping[str, NDArray[Any]]) -> float:
+        """The loss of this batch with the model in evaluation mode. Nothing changes."""
+        if reason := self._header.why_no_evaluation:
+            raise ValueError(f"cannot evaluate: {printable(reason)}")
+        arrays = checked_feeds(feeds, self._feeds)
+        with self._lock:
+            if self._evaluation is None:
+                self._evaluation = Program(self._model, layout.EVALUATION_LOSS, (), self._options)
+            return self._evaluation.run(arrays | self._fixed | self._state, {})
 
     @property
     def steps(self) -> int:
-        """How many steps have been taken since the export."""
+        """How many updates there have been since the export."""
         with self._lock:
             return int(self._state[layout.STEPS])
 
@@ -104,8 +122,8 @@ class Trainer:
         """A copy of the parameters and buffers, under the keys of the PyTorch model's `state_dict`."""
         with self._lock:
             arrays = self._fixed | self._state
-            copies = {name: arrays[name].copy() for name in set(self._weights.values())}
-        return {key: copies[name] for key, name in self._weights.items()}
+            copies = {name: arrays[name].copy() for name in set(self._header.weights.values())}
+        return {key: copies[name] for key, name in self._header.weights.items()}
 
     def save(self, path: _Path) -> None:
         """Write a checkpoint, whole or not at all. `Trainer(path)` goes on exactly as this one would."""
@@ -118,19 +136,33 @@ class Trainer:
     ) -> None:
         """Write the inference `model` to `output` with the trained weights in place of its own.
 
-        The weights whose names start with `prefix` are looked up without it. Unless `strict` is off, `model` must have
-        all of those that training changes.
+        The weights whose names start with `prefix` are looked up without it, or by the values that they had at export.
+        Unless `strict` is off, `model` must have all of those that training changes.
         """
         check_writable(output)
         names = defaultdict(list)
-        for key, name in self._weights.items():
-            if name in self._state and key.startswith(prefix):
+        for key, name in self._header.weights.items():
+            if key.startswith(prefix):
                 names[name].append(key.removeprefix(prefix))
-        if not names:
+        if not names.keys() & self._state.keys():
             raise ValueError(f"prefix: expected the start of a trained weight's name, got {prefix!r}")
         target = load_model(model)
+        outputs = {value.name: value for value in self._model.graph.outputs}
+        reads = placing.count_reads(outputs.get(layout.EVALUATION_LOSS, outputs[layout.LOSS]))
         with self._lock:
-            replace_weights(target, [(keys, self._state[name]) for name, keys in names.items()], strict)
+            arrays, header = self._fixed | self._state, self._header
+            weights = [
+                placing.Weight(
+                    keys,
+                    arrays[name],
+                    is_trained=name in self._state,
+                    fingerprint=header.fingerprints.get(name),
+                    row_fingerprints=header.row_fingerprints.get(name, ()),
+                    reads=reads[name],
+                )
+                for name, keys in names.items()
+            ]
+            placing.replace_weights(target, weights, strict)
             save_model(target, output)
 
     def _checkpoint(self) -> ir.Model:
@@ -140,29 +172,8 @@ class Trainer:
             if value.name in self._state:
                 value.const_value = ir.Tensor(self._state[value.name], name=value.name)
                 graph.register_initializer(value)
-        layout.seal(self._model, self._weights)
+        layout.seal(self._model, self._header)
         return self._model
-
-    def _open(self, options: onnxruntime.SessionOptions | None) -> tuple[InferenceSession, dict[str, NDArray[Any]]]:
-        """A session that holds no large tensor, and the constants that each step must therefore pass in."""
-        model = self._model.clone()
-        graph, passed_in = model.graph, {}
-        for name, value in list(graph.initializers.items()):
-            is_used = bool(value.uses())
-            if not is_used or value.is_graph_input() or self._fixed[name].nbytes >= SMALL_BYTES:
-                del graph.initializers[name]
-                value.const_value = None
-                if is_used and name in self._fixed:
-                    passed_in[name] = self._fixed[name]
-                    if not value.is_graph_input():
-                        graph.inputs.append(value)
-        options = options or onnxruntime.SessionOptions()
-        # A memory pattern is one more block, as large as a whole step's, for each shape of batch.
-        asked, options.enable_mem_pattern = options.enable_mem_pattern, False
-        try:
-            return InferenceSession(ir.to_proto(model).SerializeToString(), options), passed_in
-        finally:
-            options.enable_mem_pattern = asked
 
 
 def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -176,8 +187,3 @@ def _content(value: ir.Value) -> NDArray[Any]:
         return value.const_value.numpy()
     assert value.shape is not None and value.dtype is not None
     return np.zeros(value.shape.numpy(), value.dtype.numpy())
-
-
-def _described(array: NDArray[Any]) -> tuple[str, int, int, tuple[int, ...], int]:
-    """An array as I/O binding takes it, in place. ONNX's number for the type serves bfloat16 too."""
-    return "cpu", 0, int(ir.DataType.from_numpy(array.dtype)), array.shape, array.ctypes.data

@@ -80,3 +80,29 @@ def step_in_pytorch(model, optimizer, batch):
 def assert_same_weights(trainer, model, tolerance=1e-5):
     actual = {name: torch.from_numpy(array) for name, array in trainer.state_dict().items()}
     torch.testing.assert_close(actual, dict(model.state_dict()), atol=tolerance, rtol=tolerance)
+
+
+def sentence_classifier(dropout=0.0):
+    sizes = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4}
+    sizes |= {"num_hidden_layers": 1, "max_position_embeddings": 16, "initializer_range": 0.2, "num_labels": 3}
+    config = transformers.BertConfig(hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout, **sizes)
+    return transformers.BertForSequenceClassification(config)
+
+
+def labelled_sentences(batch=2):
+    ids, mask, _ = sentences(batch, 4 + batch)
+    return {"input_ids": ids, "attention_mask": mask, "labels": torch.randint(3, (batch,))}
+
+
+def image_classifier():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_hidden_layers": 1}
+    config = transformers.ViTConfig(image_size=8, patch_size=4, initializer_range=0.2, num_labels=3, **sizes)
+    return transformers.ViTForImageClassification(config)
+
+
+def labelled_images(batch=2):
+    return {"pixel_values": torch.randn(batch, 3, 8, 8), "labels": torch.randint(3, (batch,))}
+
+
+def arrays_of(batch):
+    return {name: tensor.numpy() for name, tensor in batch.items()}

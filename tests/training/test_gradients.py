@@ -214,6 +214,12 @@ def test_a_write_to_a_plain_attribute_is_refused_and_undone():
     assert model.net.calls == 0
 
 
+def sampling():
+    return Loss(
+        nn.Linear(3, 2), lambda net, x: F.grid_sample(x[None, None], net(x)[None, None], align_corners=False).sum()
+    )
+
+
 def hidden_in_a_list():
     net = nn.Linear(3, 3)
     held = [net.weight]
@@ -231,7 +237,7 @@ def hidden_in_a_list():
         (Loss(nn.Linear(3, 3), None), {"input_names": ["net.bias"]}, ValueError, "net.bias"),
         (nn.Linear(3, 1), {"dynamic_shapes": ["batch"]}, TypeError, "axes of 'input': expected a dict"),
         (nn.Linear(3, 1), {"dynamic_shapes": [torch.export.Dim("b")]}, TypeError, "axes of 'input': expected a dict"),
-        (Loss(nn.Conv1d(2, 2, 2), lambda net, x: net(x).sum()), {}, NotImplementedError, "convolution_backward"),
+        (sampling(), {}, NotImplementedError, "grid_sampler_2d_backward"),
         (Loss(nn.Linear(3, 3), lambda net, x: net(x).sum() / len(x)), varying([0], 0), ValueError, "needs it to be 2"),
         (Loss(nn.Linear(3, 3), lambda net, x: net(x).sum() if x.any() else x), {}, NotImplementedError, "control flow"),
         (hidden_in_a_list(), {}, ValueError, "net.weight"),

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import ortops
+from ortops._training.layout import FORMAT
 from ortops.export import to_onnx, training_step
 from tests.training import models
 from tests.training.models import feeds_of, varying
@@ -135,9 +136,9 @@ def test_damaged_files_are_refused(bert, tmp_path):
 def test_other_files_are_told_apart(bert, tmp_path):
     proto, path = onnx.load(bert[0]), tmp_path / "m.onnx"
     (header,) = (entry for entry in proto.metadata_props if entry.key == "ortops.training")
-    header.value = json.dumps({"format": 2})
+    header.value = json.dumps({"format": FORMAT + 1})
     onnx.save(proto, path)
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match=f"format version {FORMAT + 1}.* upgrade"):
         ortops.Trainer(path)
     del proto.metadata_props[:]
     onnx.save(proto, path)
