@@ -16,7 +16,7 @@ class RandomAttention:
 
     def __init__(self, seed):
         self.random = Random(seed)
-        self.lines, self.inputs, self.arrays, self.added_levels = [], {}, {}, set()
+        self.lines, self.inputs, self.arrays, self.added_levels = [], {}, {}, []
         self.kept_of_cache, self.has_nan_guard = None, False
         self.is_self = self.chance(0.5)
         self.build()
@@ -187,14 +187,18 @@ class RandomAttention:
         level = self.pick(*LEVELS)
         if self.chance(0.5):
             return self.op("Where", shown, scores, level)
-        self.added_levels.add(level)
-        return self.op("Add", scores, self.op("Where", shown, "zero", level))
+        return self.op("Add", scores, self.op("Where", shown, "zero", self.added(level)))
+
+    def added(self, level):
+        """-1e9 - 2e4 lies halfway between two floats, so a score's sign would move it by 64."""
+        levels = [*self.added_levels, level]
+        self.added_levels.append("lowest" if "minus_1e9" in levels and levels.count("minus_1e4") > 1 else level)
+        return self.added_levels[-1]
 
     def biased(self, scores):
         if self.chance(0.5):
             return self.op("Add", scores, self.input("bias", "float", self.pick("B", 1), HEADS, "S", "K"))
-        level = self.pick("lowest", "minus_1e4")
-        self.added_levels.add(level)
+        level = self.added(self.pick("lowest", "minus_1e4"))
         real = self.op("Cast<to=1>", self.op("Unsqueeze", self.real(), "v12"))
         return self.op("Add", scores, self.op("Mul", self.op("Sub", "one", real), level))
 

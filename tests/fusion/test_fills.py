@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import ortops
-from tests.fusion.graphs import PRODUCT, QKV, SIZES, WEIGHTED, assert_close, feeds_for, fuse, graph, session
+from tests.fusion.graphs import POSITIONS, PRODUCT, QKV, SIZES, WEIGHTED, assert_close, feeds_for, fuse, graph, session
 
 FILLS = ["minus_infinity", "lowest", "minus_1e9", "minus_1e4"]
 
 
-def keeps_out(model, operator, name, where, poison):
+def keeps_out(model, operator, name, where, poison, tolerance=1e-5):
     feeds = feeds_for(model, SIZES[0])
     feeds["keep"] = np.arange(feeds["keep"].size) < feeds["keep"].size - 1
     feeds[name][where] = poison
@@ -18,7 +18,7 @@ def keeps_out(model, operator, name, where, poison):
     result = fuse(model)
     assert result.report.counts == {operator: 1}, str(result.report)
     for candidate in (session(result.model, ortops.InferenceSession), session(result.model)):
-        assert_close(candidate.run(None, feeds)[0], expected, 1e-5)
+        assert_close(candidate.run(None, feeds)[0], expected, tolerance)
 
 
 @pytest.mark.parametrize("fill", FILLS)
@@ -34,6 +34,20 @@ def keeps_out(model, operator, name, where, poison):
 def test_a_hidden_key_of_attention(fill, steps, poison):
     model = graph(f"{PRODUCT} {steps.format(fill)} {WEIGHTED}", f"{QKV}, float[B,2,S,T] bias, bool[T] keep")
     keeps_out(model, "Attention", "k", np.s_[..., -1, 0], poison)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "a = Where(keep, s, minus_infinity) b = Where(shown, zero, minus_1e4) masked = Add(a, b)",
+        "a = Where(shown, s, minus_1e4) masked = Where(keep, a, minus_infinity)",
+        "a = Where(keep, s, minus_infinity) masked = Where(shown, a, minus_1e4)",
+    ],
+)
+@pytest.mark.parametrize("shown", ["Less(j, i)", "Greater(j, i)"])
+def test_a_hidden_key_beside_a_finite_mask_that_hides_whole_rows(steps, shown):
+    model = graph(f"{POSITIONS} shown = {shown} {PRODUCT} {steps} {WEIGHTED}", f"{QKV}, bool[T] keep")
+    keeps_out(model, "Attention", "k", np.s_[..., -1, 0], np.nan, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("fill", FILLS[:2])

@@ -44,6 +44,8 @@ def part(pieces: Sequence[ScoreChange], filters: Mapping[int, KeyFilter], given:
     fills = {i: piece for i, piece in enumerate(pieces) if piece.fill is not None and i <= last_fill}
     if any(i not in filters for i in fills):
         return None
+    # These must stay fills. Only where faint keys are filled too does the node keep their scores out.
+    erased = {i: one for i, one in final.items() if pieces[i].fill is not None}
     band = _narrowest(given, final)
     is_band_faint = band[:2] == Band()[:2]
     if fills and is_band_faint:
@@ -53,7 +55,7 @@ def part(pieces: Sequence[ScoreChange], filters: Mapping[int, KeyFilter], given:
         used, mask = final, all_of(piece.term for piece in fills.values())
     else:
         banded = next((i for i, one in filters.items() if one.band[:2] != Band()[:2] and one.cases), None)
-        if banded is None or not is_band_faint:
+        if banded is None or not is_band_faint or erased:
             return None
         used, band, mask = {}, band.within(filters[banded].band), all_of(())
     is_band_faint = is_band_faint and band[:2] != Band()[:2]
@@ -77,7 +79,8 @@ def part(pieces: Sequence[ScoreChange], filters: Mapping[int, KeyFilter], given:
         bias, faint = apply("Add", bias, inside), apply("Add", faint, outside)
         if one is not None and follows_band and one.cases:
             used = {**used, index: one}
-    return Parting(band, mask, bias, Faint(faint, is_band_faint, bool(fills)), list(used.values()))
+    mask = all_of((mask, *(flag for one in erased.values() for flag in one.flags)))
+    return Parting(band, mask, bias, Faint(faint, is_band_faint, bool(fills)), list((used | erased).values()))
 
 
 def _narrowest(band: Band, filters: Mapping[int, KeyFilter]) -> Band:
