@@ -169,7 +169,7 @@ class Planner:
         is_tokenwise = node.outputs[0] in self._layouts and (node not in self._attentions or not need)
         is_start = bool(need) and node not in self._plan.steps and node.outputs[0] in self._layouts
         if (not is_tokenwise and any(value in self._layouts for value in read_whole)) or (is_start and read_whole):
-            reason = f"this {node.op_type} may read padded positions, so all that it depends on stays padded"
+            reason = f"this {node.op_type} may read padded positions, so they are still computed for it"
             self._plan.obstacles.setdefault(node, reason)
 
     def _looked_at(self, node: ir.Node, is_early: bool) -> list[ir.Value]:
@@ -230,8 +230,15 @@ class Planner:
                 self._early.add(operand(node, 1))
                 return {value: {layout: Tokens(picks=(node,))}}
             if self._discards_padding(node, index, layout):
+                self._excuse_pooling(node)
                 return {value: {layout: REAL_TOKENS}}
         return {}
+
+    def _excuse_pooling(self, masking: ir.Node) -> None:
+        """A maximum or a mean of what has just been masked costs no layer its packing."""
+        for reader in masking.outputs[0].consumers():
+            if op_of(reader).startswith("Reduce"):
+                self._plan.obstacles.pop(reader, None)
 
     def _is_token_sum(self, node: ir.Node, layout: Layout) -> bool:
         value, shape = operand(node), shape_of(self._facts, operand(node))

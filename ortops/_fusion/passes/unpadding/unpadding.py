@@ -21,6 +21,7 @@ from ortops._fusion.passes.unpadding.padding import MaskReader
 from ortops._fusion.passes.unpadding.plan import Packed, PackedAttention, Plan, Planner
 from ortops._fusion.passes.unpadding.reads import NO_TOKENS
 from ortops._fusion.passes.unpadding.sequences import without_sequences
+from ortops._fusion.passes.unpadding.tidying import tidy
 from ortops._fusion.passes.unpadding.tokenwise import DYNAMIC_QUANTIZERS
 from ortops._operators import UNPADDED_ATTENTION
 from ortops._operators.signature import DOMAIN
@@ -78,6 +79,7 @@ def _pack(editor: Editor, packer: Packer, plan: Plan) -> Report:
     report = Report(tuple(_attentions(plan)), _obstacles(plan), tuple(_notes(plan)))
     axes = {value: (value.name, _axes_of_mask(editor, plan, value)) for value in plan.outputs}
     zeroed = dict(axes[value] for value in packer.write())
+    tidy(editor.model)
     if origin is not None and len(facts.shape(origin[0]) or ()) == 2:
         outputs = {output: found for output, found in zeroed.items() if output and found}
         record_padding(editor.model.metadata_props, Padding(name, outputs, origin[1]))
