@@ -18,6 +18,7 @@ from ortops._cli.display import inputs_text, one_line, print_json, print_table, 
 from ortops._cli.feeds import USUAL, Feeds, Trial, make_feeds
 from ortops._cli.interface import Interface, read_interfaces
 from ortops._cli.running import Runner
+from ortops._cli.scales import wrongly_scaled
 from ortops._cli.verdicts import Judgement, Verdict, within_noise, within_tolerance
 from ortops._options import Padding
 
@@ -63,6 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
         for name in doubtful:
             judgements[name] = within_noise(found[name], [one[name] for one in noises], is_rounded)
     verdicts = [judgement.verdict for judgement in judgements.values()]
+    if b.options.precision == "int8" and arguments.tolerance is None and Verdict.DIFFER not in verdicts:
+        failure = failure or _wrong_scales(a, b)
     verdict = Verdict.DIFFER if failure else max(verdicts, key=list(Verdict).index, default=Verdict.AGREE)
 
     shapes = {name: array.shape for name, array in cases[0].expected.items()}
@@ -138,6 +141,14 @@ def _run_candidate(
                 raise
             return total, f"The models differ: A runs, but {error}"
     return total, None
+
+
+def _wrong_scales(a: Interface, b: Interface) -> str | None:
+    # B cannot have come from an A that does not fuse.
+    with contextlib.suppress(ValueError):
+        if names := wrongly_scaled(a.path, b.path, b.options):
+            return f"The models differ: B has other scales than A gives for {', '.join(names)}."
+    return None
 
 
 def _noises(
