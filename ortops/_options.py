@@ -39,6 +39,7 @@ PLAIN = Options()
 class Padding:
     """An input that tells real tokens from padding, and the outputs that hold zeros for the padding."""
 
+    # If no one input is the mask, as with lengths, this is the name of the tensor that the graph makes of them.
     mask: str
     # For each such output, which of its axes each axis of the mask is.
     outputs: Mapping[str, tuple[int, ...]]

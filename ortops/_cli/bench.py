@@ -36,8 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         for result in results:
             print(f"Inputs of {printable(result['model'])}: {inputs_text(result['inputs'])}")
-    if results[0]["tokens"]:
-        real, tokens = results[0]["real_tokens"], results[0]["tokens"]
+    if counted := next((result for result in results if result["tokens"]), None):
+        real, tokens = counted["real_tokens"], counted["tokens"]
         print(f"{real} of {tokens} tokens are real ({real / tokens:.0%}); --padding or --inputs changes that.")
     print_table([("model", "median", "fastest", "runs", "peak memory", "speed-up"), *map(_row, results)], range(1, 6))
     return 0
@@ -45,8 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _token_counts(interface: Interface, feeds: Feeds) -> tuple[int, int] | tuple[None, None]:
     """How many positions are real, and how many there are, if an input tells."""
-    for item in (item for item in interface.inputs if feeds[item.name].ndim == 2):
+    padded = next((array for array in feeds.values() if array.ndim >= 2), None)
+    for item in interface.inputs:
         array = feeds[item.name]
+        if item.role is Role.LENGTHS and padded is not None and array.shape == padded.shape[:1]:
+            return int(array.clip(0, padded.shape[1]).sum()), padded.shape[0] * padded.shape[1]
+        if array.ndim != 2:
+            continue
         if item.role is Role.MASK:
             real = array == 0 if item.marks_padding else array != 0
             return int(real.sum()), array.size

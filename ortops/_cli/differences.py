@@ -97,7 +97,7 @@ def differences(
         elif a.shape != b.shape:
             found[name] = Difference(f"{shape_text(a.shape)} against {shape_text(b.shape)}")
         else:
-            counts = _real_positions(name, a.shape, feeds, paddings)
+            counts = _real_positions(name, (a, b), feeds, paddings)
             if excuses_nan and a.dtype.kind == "f":
                 counts = counts & ~np.isnan(a)
             found[name] = _difference(a[counts], b[counts])
@@ -105,13 +105,20 @@ def differences(
 
 
 def _real_positions(
-    output: str, shape: tuple[int, ...], feeds: Arrays, paddings: Sequence[Padding]
+    output: str, results: tuple[NDArray[Any], NDArray[Any]], feeds: Arrays, paddings: Sequence[Padding]
 ) -> NDArray[np.bool_]:
+    """Where the graph computes its own mask, only the zeros in a result tell which tokens it took for padding."""
+    shape = results[0].shape
     real = np.ones((1,) * len(shape), bool)
-    for padding in (padding for padding in paddings if output in padding.outputs and padding.mask in feeds):
-        mask, axes = feeds[padding.mask] != padding.value, padding.outputs[output]
-        if all(0 <= axis < len(shape) for axis in axes) and mask.shape == tuple(shape[axis] for axis in axes):
-            others = tuple(axis for axis in range(len(shape)) if axis not in axes)
+    for padding in (padding for padding in paddings if output in padding.outputs):
+        axes = padding.outputs[output]
+        if not all(0 <= axis < len(shape) for axis in axes):
+            continue
+        others, sizes = tuple(axis for axis in range(len(shape)) if axis not in axes), [shape[axis] for axis in axes]
+        if padding.mask not in feeds:
+            real = real & results[0].any(others, keepdims=True) & results[1].any(others, keepdims=True)
+        elif feeds[padding.mask].size == np.prod(sizes):
+            mask = (feeds[padding.mask] != padding.value).reshape(sizes)
             real = real & np.expand_dims(mask.transpose(np.argsort(axes)), others)
     return np.broadcast_to(real, shape)
 

@@ -75,14 +75,14 @@ def _plans(editor: Editor) -> Iterator[Plan]:
 
 
 def _pack(editor: Editor, packer: Packer, plan: Plan) -> Report:
-    origin, name, facts = plan.mask.origin, plan.mask.name, editor.facts
+    origin, name = plan.mask.origin, plan.mask.name
     report = Report(tuple(_attentions(plan)), _obstacles(plan), tuple(_notes(plan)))
     axes = {value: (value.name, _axes_of_mask(editor, plan, value)) for value in plan.outputs}
     zeroed = dict(axes[value] for value in packer.write())
     tidy(editor.model)
-    if origin is not None and len(facts.shape(origin[0]) or ()) == 2:
-        outputs = {output: found for output, found in zeroed.items() if output and found}
-        record_padding(editor.model.metadata_props, Padding(name, outputs, origin[1]))
+    outputs = {output: found for output, found in zeroed.items() if output and found}
+    if origin or outputs:
+        record_padding(editor.model.metadata_props, Padding(name, outputs, origin[1] if origin else 0))
     return report + Report(notes=(f"Padded positions of {', '.join(map(str, zeroed))} are now zeros.",) * bool(zeroed))
 
 
