@@ -16,16 +16,31 @@ from ortops._options import PRECISIONS
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "benchmarks"
-SECTIONS = ("serving", "operators", "models", "training", "sweep", "avx2", "threads", "growth")
+# Each group names its own machine in the docs, and is published as a whole.
+GROUPS = (
+    ("serving", "generation", "prepared", "costs", "products"),
+    ("operators", "models", "training", "sweep", "avx2", "threads", "growth"),
+)
+SECTIONS = tuple(name for group in GROUPS for name in group)
 
 
 def _jobs(section: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
     # Imported here because each measuring process imports this module again, and must stay free of PyTorch.
-    from benchmarks.serving import measuring
+    from benchmarks.serving import costs, generation, measuring, prepared
+
+    if module := {"generation": generation, "prepared": prepared, "costs": costs}.get(section):
+        yield from module.jobs(CACHE)
+        return
 
     if section == "serving":
         for name, work, precision in measuring.rows():
             yield name, functools.partial(measuring.measure, work, precision, CACHE)
+        return
+
+    if section == "products":
+        from benchmarks import products
+
+        yield from products.jobs()
         return
 
     from benchmarks import attention, contest, deformable_attention, row_operators, scaling, training_step, whole_models
@@ -54,7 +69,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--only", nargs="*", default=[], help=argparse.SUPPRESS)  # the same as SECTION
     parser.add_argument("-k", metavar="PATTERN", default="", help="only the rows whose name matches")
-    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="only these serving rows")
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="only these rows of serving and products")
     parser.add_argument("--prepare", action="store_true", help="only make the other engines' files for serving")
     parser.add_argument("--publish", action="store_true", help="write the latest figure of every row into the docs")
     arguments = parser.parse_args()
@@ -65,7 +80,9 @@ def _arguments() -> argparse.Namespace:
 
 
 def _is_chosen(section: str, row: str, arguments: argparse.Namespace) -> bool:
-    has_precision = section != "serving" or row.rpartition(" ")[2] in (arguments.precision or PRECISIONS)
+    has_precision = section not in ("serving", "products") or row.rpartition(" ")[2] in (
+        arguments.precision or PRECISIONS
+    )
     return has_precision and re.search(arguments.k, row) is not None
 
 
@@ -99,8 +116,7 @@ def main() -> None:
             print(f"\n{tables.section(section, measured, results['machine'])}")
             print(*tables.shortfalls(measured), sep="\n", file=sys.stderr)
     if arguments.publish:
-        # The sections other than serving share one machine and one chart, so they are published together.
-        sections = [name for name in SECTIONS if (name == "serving") in {s == "serving" for s in arguments.sections}]
+        sections = [name for group in GROUPS if set(group) & set(arguments.sections) for name in group]
         if missing := [name for name in sections if dict(_jobs(name)).keys() - results.get(name, {}).keys()]:
             sys.exit(f"Nothing was published: some rows have not been measured in {', '.join(missing)}")
         publish.write(results, sections, ROOT)

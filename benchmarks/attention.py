@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import ortops.torch
-from benchmarks import engines
+from benchmarks import engines, machine
 from benchmarks.contest import PYTORCH, Case, Contest, counted, feeds_of, inference, stock_peers, training
 from benchmarks.engines import Feeds, Runner
 from benchmarks.timing import THREADS
@@ -34,6 +34,7 @@ class Job:
     dtype: torch.dtype = torch.float32
     trains: bool = False
     dropout: float = 0.0
+    bfloat16_products: bool = False  # of float32 tensors. PyTorch gets its tensors already rounded
     bound: bool = False  # every ONNX Runtime session, ours too, has I/O binding
 
     def case(self, target: float | None = None, note: str = "") -> Case:
@@ -47,6 +48,7 @@ class Job:
             self.mask and f"{self.mask} mask",
             self.dropout and f"dropout {self.dropout}",
             self.dtype != torch.float32 and str(self.dtype).removeprefix("torch."),
+            self.bfloat16_products and "bfloat16 products",
             self.bound and "I/O binding",
         ]
         kind = "Attention training" if self.trains else "Attention"
@@ -89,7 +91,16 @@ class Job:
             )
         traffic = 2 * (inputs["query"].nbytes + inputs["key"].nbytes)
         work = {"bytes": traffic} if flops < 8 * traffic else {"flops": flops}
+        if self.bfloat16_products:
+            rounded = {name: tensor.bfloat16() for name, tensor in inputs.items()}
+            exports = stock_peers(stock, inputs, opset_23=True, openvino_precision="bf16")
+            peers = {name: make for name, make in exports.items() if name.startswith("OpenVINO")}
+            peers[PYTORCH] = lambda: inference(stock, rounded)
+            return Contest(
+                lambda threads: inference(functools.partial(ours, precision="bfloat16"), inputs, threads), peers, **work
+            )
         if self.dtype == torch.bfloat16:  # which NumPy cannot feed to a session
+            ours = functools.partial(ours, precision="bfloat16")
             return Contest(
                 lambda threads: inference(ours, inputs, threads), {PYTORCH: lambda: inference(stock, inputs)}, **work
             )
@@ -169,9 +180,13 @@ CASES = [
     Job(1, 12, 2048, 64, causal=True, trains=True).case(1.3),
     Job(8, 12, 384, 64, trains=True, dropout=0.1).case(3),
     Job(1, 32, 256, 128, trains=True, dropout=0.1, dtype=torch.float16).case(1.7),
+    *(
+        Job(*shape, bfloat16_products=True).case(1.3)
+        for shape in ((8, 12, 384, 64), (1, 12, 2048, 64))
+        if "bfloat16" in machine.features()
+    ),
 ]
 
-_HARDWARE = "PyTorch multiplies in bfloat16 where the processor can"
 SWEEP = [
     *(Job(1, 12, length, 64).case() for length in (1, 4, 16, 50, 128, 197, 577, 1000)),
     Job(1, 12, 1, 64, bound=True).case(),
@@ -188,7 +203,7 @@ SWEEP = [
     *(Job(1, 4, length, 129, queries=325).case() for length in (2, 12)),
     *(Job(2, 12, length, 64, dtype=torch.float16).case() for length in (64, 512)),
     Job(1, 32, 2048, 128, key_heads=8, queries=1, dtype=torch.float16).case(),
-    *(Job(2, 12, length, 64, dtype=torch.bfloat16).case(note=_HARDWARE) for length in (64, 512)),
+    *(Job(2, 12, length, 64, dtype=torch.bfloat16).case() for length in (64, 512)),
     *(
         Job(*shape, trains=True).case()
         for shape in ((1, 1, 4096, 64), (1, 12, 16, 64), (32, 4, 32, 32), (2, 8, 300, 80), (1, 8, 512, 256))

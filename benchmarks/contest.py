@@ -64,6 +64,7 @@ def stock_peers(
     inputs: Mapping[str, Tensor],
     *,
     opset_23: bool = False,
+    openvino_precision: str = "f32",
     onnx_runtime: Callable[[bytes, Feeds], Runner] = engines.onnx_runtime,
 ) -> dict[str, Callable[[], Runner]]:
     """`function` in PyTorch, and its export in ONNX Runtime and OpenVINO."""
@@ -78,11 +79,11 @@ def stock_peers(
     peers: dict[str, Callable[[], Runner]] = {
         PYTORCH: lambda: inference(function, inputs),
         "ONNX Runtime": lambda: onnx_runtime(exported(None), feeds_of(inputs)),
-        "OpenVINO": lambda: engines.openvino(exported(None), feeds_of(inputs)),
+        "OpenVINO": lambda: engines.openvino(exported(None), feeds_of(inputs), openvino_precision),
     }
     if opset_23:
         peers["ONNX Runtime, opset 23"] = lambda: onnx_runtime(exported(23), feeds_of(inputs))
-        peers["OpenVINO, opset 23"] = lambda: engines.openvino(exported(23), feeds_of(inputs))
+        peers["OpenVINO, opset 23"] = lambda: engines.openvino(exported(23), feeds_of(inputs), openvino_precision)
     return peers
 
 

@@ -39,7 +39,7 @@ def describe(earlier: dict[str, Any]) -> dict[str, Any]:
         subprocess.run(
             [os.environ.get("CXX", "c++"), *flags, Path(__file__).with_name("peaks.cc"), "-o", program], check=True
         )
-        gflops, gigabytes = map(float, subprocess.check_output([program, str(THREADS)], text=True).split())
+        gflops, gigabytes, gops = map(float, subprocess.check_output([program, str(THREADS)], text=True).split())
     fields = dict(re.findall(r"^(model name|cpu family)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
     return {
@@ -49,5 +49,6 @@ def describe(earlier: dict[str, Any]) -> dict[str, Any]:
         "threads": THREADS,
         "gflops": max(gflops, earlier.get("gflops", 0)),
         "gigabytes_per_second": max(gigabytes, earlier.get("gigabytes_per_second", 0)),
+        "dot_product_gops": max(gops, earlier.get("dot_product_gops", 0)),
         "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
     }

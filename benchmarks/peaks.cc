@@ -1,4 +1,5 @@
-// Prints what this machine can do at best on the given number of threads: GFLOP/s of FMA, then GB/s of memory reads.
+// Prints what this machine can do at best on the given number of threads: GFLOP/s of FMA, GB/s of memory reads, and
+// GOP/s of 8-bit dot products in vector registers, or 0 without them.
 #include <sched.h>
 
 #include <algorithm>
@@ -66,6 +67,30 @@ double gflops(int threads) {
   return 2e-9 * threads * kChains * kSteps * (kVectorBytes / sizeof(float)) / seconds;
 }
 
+double dot_product_gops([[maybe_unused]] int threads) {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+  constexpr int kChains = 12;
+  constexpr int kSteps = 20'000'000;
+  const double seconds = best_seconds(threads, [](int) {
+    const Vector factor = Vector{} + sink;
+    Vector sums[kChains] = {};
+    for (int step = 0; step < kSteps; ++step) {
+#pragma GCC unroll 12
+      for (Vector& sum : sums) {
+#ifdef __AVX512VNNI__
+        asm volatile("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(factor));
+#else
+        asm volatile("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(factor));
+#endif
+      }
+    }
+  });
+  return 2e-9 * threads * kChains * kSteps * kVectorBytes / seconds;
+#else
+  return 0;
+#endif
+}
+
 double gigabytes_per_second(int threads) {
   constexpr size_t kStreams = 4;
   constexpr size_t kLength = (size_t{64} << 20) / kVectorBytes;
@@ -85,5 +110,5 @@ double gigabytes_per_second(int threads) {
 
 int main(int, char** arguments) {
   const int threads = std::stoi(arguments[1]);
-  std::printf("%f %f\n", gflops(threads), gigabytes_per_second(threads));
+  std::printf("%f %f %f\n", gflops(threads), gigabytes_per_second(threads), dot_product_gops(threads));
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -27,6 +28,10 @@ def _first_output() -> Any:
 
 def _turn() -> float:
     return one_turn(_run)
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def _rise() -> int:
@@ -55,6 +60,9 @@ class Remote(ProcessPoolExecutor):
 
     def peak_bytes(self) -> int:
         return int(self._call(peak_bytes))
+
+    def resident_bytes(self) -> int:
+        return int(self._call(_resident))
 
     def rise_in_bytes(self) -> int:
         """How far one run lifts the peak above the memory in use before it."""

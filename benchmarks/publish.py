@@ -23,8 +23,8 @@ def write(results: Mapping[str, Any], sections: Sequence[str], root: Path) -> No
     if "models" in rows:
         blocks["machine"] = tables.machine(results["machine"])
         blocks["headline"] = tables.table(
-            ("Fused model", "Speed-up over the unfused file", "Over the fastest other engine"),
-            ([row["name"], tables.times(tables.over_stock(row)), tables.peer_text(row)] for row in rows["models"]),
+            ("Speed-up over the fastest other engine", "Plain `fuse`", tables.WITH_OPTIONS.capitalize()),
+            ([row["name"], tables.peer_text(row), tables.peer_text(row["options"])] for row in rows["models"]),
         )
         _chart(rows["models"], rows["operators"], root / "docs" / "benchmarks.png")
 

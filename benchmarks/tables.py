@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks.whole_models import STOCK
 
 Row = Mapping[str, Any]
+WITH_OPTIONS = "with `--unpad --precision float32`"
 _OVER_THE_FASTEST = "Speed-up over the fastest other engine"
 
 
@@ -33,9 +34,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def machine(facts: Row) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
     features = ", ".join(f"{'' if has else 'no '}{name}" for name, has in facts["features"].items())
+    dots = f"{facts['dot_product_gops']:.0f} GOP/s of VNNI, " if facts["dot_product_gops"] else ""
     return (
         f"{facts['processor']}, {facts['instruction_set']}, {features}; {facts['threads']} threads. Measured peaks: "
-        f"{facts['gflops']:.0f} GFLOP/s of FMA, {facts['gigabytes_per_second']:.0f} GB/s of reads. {versions}."
+        f"{facts['gflops']:.0f} GFLOP/s of FMA, {dots}{facts['gigabytes_per_second']:.0f} GB/s of reads. {versions}."
     )
 
 
@@ -49,7 +51,8 @@ def _mib(size: float) -> str:
 
 def shortfalls(rows: Sequence[Row]) -> Iterator[str]:
     """The rows under the speed-up that the project aims for. That is for whoever tunes them, and is not published."""
-    for row in (row for row in rows if row.get("target")):
+    rows = [*rows, *(row["options"] for row in rows if "options" in row)]
+    for row in (row for row in rows if row.get("target") and len(row["seconds"]) > 1):
         if (ratio := fastest_peer(row)[1]) < row["target"]:
             yield f"{row['name']}: {times(ratio)}, under the aim of {row['target']:g}x"
         if (aim := row.get("stock_target")) and over_stock(row) < aim:
@@ -65,19 +68,50 @@ def _work(row: Row) -> str:
     return str(row["work"]) + (f" ({1 - row['real_tokens'] / row['tokens']:.0%} padding)" if has_padding else "")
 
 
-def _serving(rows: Sequence[Row], _: Row) -> str:
-    def cell(row: Row, engine: str) -> str:
-        if engine not in row["seconds"]:
-            return "fails" if engine in row["failures"] else "-"
-        return f"{_ms(row['seconds'][engine])} ms, error {_error(row['errors'][engine])}"
+def _cell(row: Row, engine: str) -> str:
+    if engine not in row["seconds"]:
+        return "fails" if engine in row.get("failures", ()) else "-"
+    error = f", error {_error(row['errors'][engine])}" if engine in row["errors"] else ""
+    return f"{_ms(row['seconds'][engine])} ms{error}"
 
+
+def _serving(rows: Sequence[Row], _: Row) -> str:
     tables = []
     for precision in dict.fromkeys(row["precision"] for row in rows):
         chosen = [row for row in rows if row["precision"] == precision]
         engines = dict.fromkeys(engine for row in chosen for engine in (*row["seconds"], *row["failures"]))
-        cells = ([_work(row), *(cell(row, name) for name in engines), times(fastest_peer(row)[1])] for row in chosen)
+        cells = ([_work(row), *(_cell(row, name) for name in engines), times(fastest_peer(row)[1])] for row in chosen)
         tables.append(table((f"In {precision}", *engines, _OVER_THE_FASTEST), cells))
     return "\n\n".join(tables)
+
+
+def _generation(rows: Sequence[Row], facts: Row) -> str:
+    def cells(row: Row) -> list[str]:
+        share = row["bytes"] / row["seconds"]["ortops"] / 1e9 / facts["gigabytes_per_second"]
+        return [row["name"], *(_cell(row, name) for name in engines), times(fastest_peer(row)[1]), f"{share:.0%}"]
+
+    engines = dict.fromkeys(engine for row in rows for engine in row["seconds"])
+    return table(("From", *engines, _OVER_THE_FASTEST, "Share of memory bandwidth"), map(cells, rows))
+
+
+def _prepared(rows: Sequence[Row], _: Row) -> str:
+    def cells(row: Row) -> list[str]:
+        against_export = row["seconds"]["both"] / row["seconds"]["export"]
+        return [row["name"], *(_cell(row, way) for way in ("original", "plain", "both")), times(against_export)]
+
+    header = ("File", "As it comes", "`fuse`", "`--unpad --precision int8`", "That time over the plain export's")
+    return table(header, map(cells, rows))
+
+
+def _costs(rows: Sequence[Row], _: Row) -> str:
+    def cells(row: Row) -> list[str]:
+        memory = " / ".join(map(_mib, row["resident_bytes"]))
+        if row["file_bytes"]:
+            memory += f"; the int8 file has {_mib(row['file_bytes'])}"
+        first, second = row["seconds"]
+        return [row["name"], f"{_ms(first)} / {_ms(second)}", times(first / second), memory]
+
+    return table(("Two runs", "ms", "Ratio", "MiB beyond an empty session"), map(cells, rows))
 
 
 def serving_headline(rows: Sequence[Row]) -> str:
@@ -112,6 +146,28 @@ def _operators(rows: Sequence[Row], facts: Row) -> str:
     return table(("Job", "ortops, ms", "Fastest other engine, ms", "Speed-up", "Share of peak"), map(cells, rows))
 
 
+def _products(rows: Sequence[Row], facts: Row) -> str:
+    def cells(row: Row) -> list[str]:
+        seconds = row["seconds"]
+        has_dots = row["precision"] == "int8" and facts["dot_product_gops"]
+        shares = {
+            "dot products" if has_dots else "FMA": row["operations"]
+            / facts["dot_product_gops" if has_dots else "gflops"],
+            "memory": row["bytes"] / facts["gigabytes_per_second"],
+        }
+        limit = max(shares, key=shares.__getitem__)
+        return [
+            row["name"],
+            *(_ms(seconds.get(engine)) for engine in engines),
+            times(fastest_peer(row)[1]) if len(seconds) > 1 else "-",
+            f"{shares[limit] / seconds['ortops'] / 1e9:.0%} {limit}",
+        ]
+
+    engines = ("ortops", "oneDNN", "ONNX Runtime")
+    header = ("Rows, depth x width", *(f"{engine}, ms" for engine in engines), "Speed-up", "Share of peak")
+    return table(header, map(cells, rows))
+
+
 def _avx2(rows: Sequence[Row], facts: Row) -> str:
     return (
         _operators(rows, facts)
@@ -132,6 +188,7 @@ def _models(rows: Sequence[Row], _: Row) -> str:
             *(f"{engine}, ms" for engine in engines),
             "Speed-up over the unfused file",
             _OVER_THE_FASTEST,
+            f"The same {WITH_OPTIONS}",
         ),
         (
             [
@@ -139,6 +196,7 @@ def _models(rows: Sequence[Row], _: Row) -> str:
                 *(_ms(row["seconds"].get(engine)) for engine in engines),
                 times(over_stock(row)),
                 times(fastest_peer(row)[1]),
+                times(fastest_peer(row["options"])[1]),
             ]
             for row in rows
         ),
@@ -218,6 +276,10 @@ def _growth(rows: Sequence[Row], _: Row) -> str:
 
 _SECTIONS: dict[str, Callable[[Sequence[Row], Row], str]] = {
     "serving": _serving,
+    "generation": _generation,
+    "prepared": _prepared,
+    "costs": _costs,
+    "products": _products,
     "operators": _operators,
     "sweep": _operators,
     "avx2": _avx2,

@@ -24,14 +24,15 @@ from benchmarks.timing import THREADS, take_turns
 from ortops._operators.bodies import our_nodes
 
 STOCK = "ONNX Runtime"
-# Name: its label, and the speed-ups that the project aims for over the unfused file and over the fastest peer.
+# Name: its label, and the speed-ups that the project aims for: over the unfused file, over the fastest peer, and over
+# that peer with `--unpad --precision float32`.
 TARGETS = {
-    "deformable_detr": ("Deformable DETR (random weights), an image of 800 x 1066", 1.4, 1.3),
-    "mask2former": ("Mask2Former (random weights), an image of 512 x 512", 1.2, 1.0),
-    "minilm": ("MiniLM, 16 passages padded to 512 tokens", 1.6, 1.2),
-    "modernbert": ("ModernBERT (3 layers and random weights), 4096 tokens", 3, 1.5),
-    "smollm2": ("SmolLM2 135M, a prompt of 2048 tokens", 2, 1.4),
-    "dinov2_small": ("DINOv2 small, an image of 518 x 518", 1.3, 1.0),
+    "deformable_detr": ("Deformable DETR (random weights), an image of 800 x 1066", 1.4, 1.3, 1.8),
+    "mask2former": ("Mask2Former (random weights), an image of 512 x 512", 1.2, 1.0, 1.25),
+    "minilm": ("MiniLM, 16 passages padded to 512 tokens", 1.6, 1.2, 2.5),
+    "modernbert": ("ModernBERT (3 layers and random weights), 4096 tokens", 3, 1.5, 2.5),
+    "smollm2": ("SmolLM2 135M, a prompt of 2048 tokens", 2, 1.4, 1.7),
+    "dinov2_small": ("DINOv2 small, an image of 518 x 518", 1.3, 1.0, 1.4),
 }
 _SENTENCE, _DOCUMENT, _LONG_DOCUMENT = 12, 4096, 8192
 _COPIES = {
@@ -83,6 +84,7 @@ def _exported(name: str, cache: Path) -> Path:
             example.export(folder / "opset23.onnx", "opset23")
         np.savez(folder / "inputs.npz", **example.feeds)
     ortops.fuse(folder / "stock.onnx", folder / "fused.onnx")
+    ortops.fuse(folder / "stock.onnx", folder / "options.onnx", unpad=True, precision="float32")
     return folder
 
 
@@ -158,15 +160,24 @@ def measure(name: str, cache: Path) -> dict[str, Any]:
                     raise
                 print(f"  {engine} cannot run this: {' '.join(str(error).split())[:120]}", file=sys.stderr)
         _check(outputs["ortops"], outputs[STOCK])
-        seconds = take_turns({engine: remote.turn for engine, remote in remotes.items()})
+        seconds = take_turns({engine: remote.turn for engine, remote in remotes.items()}, longest=40)
         peaks = {engine: remote.peak_bytes() for engine, remote in remotes.items()}
-    label, stock_target, target = TARGETS[name]
+        with_options = stack.enter_context(
+            Remote(functools.partial(engines.onnx_runtime, folder / "options.onnx", feeds))
+        )
+        has_tokens = "attention_mask" in feeds and feeds["attention_mask"].shape == outputs[STOCK].shape[:2]
+        real = feeds["attention_mask"] > 0 if has_tokens else ...
+        _check(with_options.first_output()[real], outputs[STOCK][real])
+        fastest = min(seconds.keys() - {"ortops"}, key=seconds.__getitem__)
+        options_seconds = take_turns({"ortops": with_options.turn, fastest: remotes[fastest].turn}, longest=15)
+    label, stock_target, target, options_target = TARGETS[name]
     row = {
         "name": label,
         "stock_target": stock_target,
         "target": target,
         "seconds": seconds,
         "peak_bytes": peaks,
+        "options": {"name": f"{label}, with options", "target": options_target, "seconds": options_seconds},
     }
     if "input_ids" in feeds:
         row["short"] = _one_sentence(folder, feeds)

@@ -1,18 +1,19 @@
-"""Exports two models with and without ortops, and compares both files with PyTorch. `make demo` runs this."""
+"""Exports two models, fuses them, and shows each file's speed and error. `make demo` runs this."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import statistics
 import tempfile
 import time
+import timeit
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import numpy as np
 import onnxruntime
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,6 @@ import transformers
 from torch import Tensor, nn
 
 import ortops
-import ortops.export
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
@@ -54,6 +54,7 @@ TEXTS = [*SHORT_TEXTS, *(". ".join(PASSAGE.split(". ")[:count]) for count in (1,
 # The feature maps that Deformable DETR makes of an 800 x 1066 image.
 LEVELS = [(100, 134), (50, 67), (25, 34), (13, 17)]
 ROUNDS = 5
+STOCK = "the plain export"
 
 
 class Embedder(nn.Module):
@@ -97,32 +98,30 @@ class DeformableLayer(nn.Module):
         return result
 
 
-def compare(model: nn.Module, inputs: Mapping[str, Tensor], **options: Any) -> None:
+def compare(model: nn.Module, inputs: Mapping[str, Tensor], ways: Mapping[str, Any], **export_options: Any) -> None:
+    """`ways` holds the options of each `fuse`, by the command that does the same."""
     with torch.no_grad():
-        expected = model.eval()(**inputs).numpy()
+        expected = model.eval()(**inputs)
     feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
-    ways: dict[str, tuple[Callable[..., Any], Any]] = {
-        "stock export": (torch.onnx.export, onnxruntime.InferenceSession),
-        "with ortops": (ortops.export.to_onnx, ortops.InferenceSession),
-    }
-    sessions = {}
     with tempfile.TemporaryDirectory() as folder:
-        for label, (export, open_session) in ways.items():
-            path = Path(folder, f"{label}.onnx")
-            export(model, tuple(inputs.values()), path, verbose=False, external_data=False, **options)
-            sessions[label] = open_session(path)
-    differences = {label: np.abs(session.run(None, feeds)[0] - expected).max() for label, session in sessions.items()}
+        stock, fast = Path(folder, "model.onnx"), Path(folder, "fast.onnx")
+        torch.onnx.export(model, tuple(inputs.values()), stock, verbose=False, external_data=False, **export_options)
+        sessions = {STOCK: onnxruntime.InferenceSession(stock)}
+        for label, options in ways.items():
+            ortops.fuse(stock, fast, **options)
+            sessions[label] = ortops.InferenceSession(fast)
     seconds: dict[str, list[float]] = {label: [] for label in sessions}
     for _ in range(ROUNDS):
         for label, session in sessions.items():
             time.sleep(0.1)  # for the other session's threads to stop spinning
-            start = time.perf_counter()
-            session.run(None, feeds)
-            seconds[label].append(time.perf_counter() - start)
+            seconds[label].append(min(timeit.repeat(functools.partial(session.run, None, feeds), number=1, repeat=2)))
     medians = {label: statistics.median(times) for label, times in seconds.items()}
-    for label, median in medians.items():
-        print(f"  {label:13}{1000 * median:6.0f} ms   largest difference from PyTorch {differences[label]:.1e}")
-    print(f"  {medians['stock export'] / medians['with ortops']:.2f}x the speed of the stock export\n")
+    print(f"  {'':40}{'ms':>6}{'speed':>8}   error against PyTorch (1 - cosine)")
+    for label, session in sessions.items():
+        actual = torch.from_numpy(session.run(None, feeds)[0])
+        error = (1 - F.cosine_similarity(actual.double(), expected.double(), dim=-1)).mean()
+        print(f"  {label:40}{1000 * medians[label]:6.0f}{medians[STOCK] / medians[label]:7.1f}x   {error:.0e}")
+    print()
 
 
 def is_cached() -> bool:
@@ -149,17 +148,23 @@ def embed_sentences() -> None:
     )
     inputs = {name: tokens[name] for name in ("input_ids", "attention_mask")}
     lengths = inputs["attention_mask"].sum(1)
-    print(f"  {len(TEXTS)} texts of {lengths.min()} to {lengths.max()} tokens; exporting twice ...", flush=True)
+    print(f"  {len(TEXTS)} texts of {lengths.min()} to {lengths.max()} tokens; exporting ...", flush=True)
     model = Embedder(transformers.AutoModel.from_pretrained(MODEL, local_files_only=cached))
-    compare(model, inputs, dynamic_shapes=[{0: "batch", 1: "tokens"}] * 2)
+    ways = {
+        "ortops fuse": {},
+        "ortops fuse --unpad --precision float32": {"unpad": True, "precision": "float32"},
+        "ortops fuse --unpad --precision int8": {"unpad": True, "precision": "int8"},
+    }
+    compare(model, inputs, ways, dynamic_shapes=[{0: "batch", 1: "tokens"}] * 2)
 
 
 def attend_to_an_image() -> None:
     axes = [[(torch.arange(side) + 0.5) / side for side in level] for level in LEVELS]
     centres = torch.cat([torch.cartesian_prod(rows, columns).flip(1) for rows, columns in axes])[None]
     print("2. A deformable attention layer of a DETR encoder")
-    print(f"  {centres.shape[1]} queries over {len(LEVELS)} feature maps; exporting twice ...", flush=True)
-    compare(DeformableLayer(), {"features": torch.randn(1, centres.shape[1], 256), "centres": centres})
+    print(f"  {centres.shape[1]} queries over {len(LEVELS)} feature maps; exporting ...", flush=True)
+    inputs = {"features": torch.randn(1, centres.shape[1], 256), "centres": centres}
+    compare(DeformableLayer(), inputs, {"ortops fuse": {}, "ortops fuse --precision int8": {"precision": "int8"}})
 
 
 if __name__ == "__main__":

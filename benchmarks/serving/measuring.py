@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-import ortops
 from benchmarks import engines, machine
 from benchmarks.engines import OURS
 from benchmarks.processes import Remote
-from benchmarks.serving.preparing import Files
+from benchmarks.serving.preparing import files_of, fused
 from benchmarks.serving.works import WORKS, Model, Work
 from benchmarks.timing import take_turns
 from ortops._options import PRECISIONS, Precision
@@ -33,11 +32,8 @@ def rows() -> Iterator[tuple[str, Work, Precision]]:
                 yield f"{work.name}; {precision}", work, precision
 
 
-_files = functools.cache(Files)
-
-
 def _peers(model: Model, precision: Precision, cache: Path) -> dict[str, _Peer]:
-    files, runtime = _files(model, cache), engines.onnx_runtime
+    files, runtime = files_of(model, cache), engines.onnx_runtime
     if precision == "bfloat16":
         return {"OpenVINO": (files.export, functools.partial(engines.openvino, precision="bf16"))}
     peers: dict[str, _Peer]
@@ -64,22 +60,14 @@ def prepare(work: Work, precision: Precision, cache: Path) -> None:
         make_file()
 
 
-@functools.cache
-def _fused(model: Model, precision: Precision, cache: Path) -> Path:
-    """Made anew in each run, by today's `fuse`."""
-    files = _files(model, cache)
-    ortops.fuse(files.export(), files.folder / f"ortops-{precision}.onnx", unpad=True, precision=precision)
-    return files.folder / f"ortops-{precision}.onnx"
-
-
 @functools.lru_cache(1)
 def _expected(work: Work, cache: Path) -> Any:
-    return engines.onnx_runtime(_files(work.model, cache).export(), work.feeds())()[0].astype(np.float64)
+    return engines.onnx_runtime(files_of(work.model, cache).export(), work.feeds())()[0].astype(np.float64)
 
 
 def measure(work: Work, precision: Precision, cache: Path) -> dict[str, Any]:
     feeds, expected = work.feeds(), _expected(work, cache)
-    makers = {OURS: functools.partial(engines.onnx_runtime, _fused(work.model, precision, cache), feeds)}
+    makers = {OURS: functools.partial(engines.onnx_runtime, fused(work.model, cache, True, precision), feeds)}
     for name, (make_file, make_runner) in _peers(work.model, precision, cache).items():
         makers[name] = functools.partial(make_runner, make_file(), feeds)
     errors, failures = {}, {}

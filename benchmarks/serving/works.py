@@ -72,7 +72,7 @@ def _tokenizer(repository: str) -> Any:
     return tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(repository, "tokenizer.json"))
 
 
-def _tokens(model: Model, texts: list[Any], padded_to: int | None = None, longest: int = 512) -> Feeds:
+def tokens(model: Model, texts: list[Any], padded_to: int | None = None, longest: int = 512) -> Feeds:
     encoder = _tokenizer(model.repository)
     encoder.enable_truncation(longest)
     encoder.enable_padding(length=padded_to)
@@ -93,7 +93,7 @@ MINILM = Model(
     "AutoModel",
     "last_hidden_state",
     _pooled_error,
-    lambda: [_tokens(MINILM, [text]) for text in (*sentences()[-96:], *_spare_articles())],
+    lambda: [tokens(MINILM, [text]) for text in (*sentences()[-96:], *_spare_articles())],
     {0: "batch", 1: "sequence"},
     runs_in_ctranslate2=True,
 )
@@ -103,7 +103,7 @@ CROSS_ENCODER = Model(
     "AutoModelForSequenceClassification",
     "logits",
     _score_error,
-    lambda: [_tokens(CROSS_ENCODER, [pair]) for pair in zip(sentences()[-32:], _spare_articles(), strict=True)],
+    lambda: [tokens(CROSS_ENCODER, [pair]) for pair in zip(sentences()[-32:], _spare_articles(), strict=True)],
     {0: "batch", 1: "sequence"},
 )
 DINOV2 = Model(
@@ -120,7 +120,7 @@ SMOLLM2 = Model(
     "AutoModelForCausalLM",
     "logits",
     _divergence,
-    lambda: [_tokens(SMOLLM2, [text], longest=96) for text in _spare_articles()],
+    lambda: [tokens(SMOLLM2, [text], longest=96) for text in _spare_articles()],
     {1: "sequence"},
     {"use_cache": False, "logits_to_keep": 32},
 )
@@ -132,28 +132,32 @@ def _middle_of_the_sorted() -> list[str]:
     return ordered[len(ordered) // 2 :][:32]
 
 
+def prompt(length: int) -> Feeds:
+    return tokens(SMOLLM2, ["\n\n".join(articles()[:8])], longest=length)
+
+
 WORKS = (
-    Work("MiniLM, 32 sentences", MINILM, lambda: _tokens(MINILM, sentences()[:32]), (1.15, 2, 2.5)),
+    Work("MiniLM, 32 sentences", MINILM, lambda: tokens(MINILM, sentences()[:32]), (1.15, 2, 2.5)),
     Work(
         "MiniLM, 32 sentences of like length",
         MINILM,
-        lambda: _tokens(MINILM, _middle_of_the_sorted()),
+        lambda: tokens(MINILM, _middle_of_the_sorted()),
         (1.15, 1.6, 2.5),
     ),
-    Work("MiniLM, 16 sentences padded to 256", MINILM, lambda: _tokens(MINILM, sentences()[:16], 256), (1.3, 10, 2.5)),
-    Work("MiniLM, 16 articles", MINILM, lambda: _tokens(MINILM, articles()[:16]), (3, 4, 5)),
-    Work("MiniLM, one query", MINILM, lambda: _tokens(MINILM, [_QUERY]), (1.3, 2, 2)),
+    Work("MiniLM, 16 sentences padded to 256", MINILM, lambda: tokens(MINILM, sentences()[:16], 256), (1.3, 10, 2.5)),
+    Work("MiniLM, 16 articles", MINILM, lambda: tokens(MINILM, articles()[:16]), (3, 4, 5)),
+    Work("MiniLM, one query", MINILM, lambda: tokens(MINILM, [_QUERY]), (1.3, 2, 2)),
     Work(
         "MiniLM reranker, a query with 16 articles",
         CROSS_ENCODER,
-        lambda: _tokens(CROSS_ENCODER, [(_QUERY, article) for article in articles()[:16]]),
+        lambda: tokens(CROSS_ENCODER, [(_QUERY, article) for article in articles()[:16]]),
         (3, 4, 5),
     ),
     Work("DINOv2 small, one picture", DINOV2, lambda: {"pixel_values": pictures(1)[0]}, (1.2, 1.4, 1.6)),
     Work(
         "SmolLM2 135M, a prompt of 512 tokens",
         SMOLLM2,
-        lambda: _tokens(SMOLLM2, ["\n\n".join(articles()[:8])]),
+        lambda: prompt(512),
         (1.5, 1.4, 2),
     ),
 )

@@ -21,8 +21,8 @@ def run(*arguments, **environment):
 def test_offline_the_demo_says_so_and_runs_its_second_part(tmp_path):
     done = run(EXAMPLES / "demo.py", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert "Skipped: offline" in done.stdout and not done.stderr
-    differences = [float(number) for number in re.findall(r"difference from PyTorch (\S+)", done.stdout)]
-    assert len(differences) == 2 and max(differences) < 1e-4
+    stock, fused, int8 = map(float, re.findall(r"\dx +(\S+)", done.stdout))
+    assert max(stock, fused) < 1e-9 and int8 < 1e-3
 
 
 def test_distillation_lowers_the_loss_without_pytorch(tmp_path):
