@@ -106,7 +106,8 @@ def _kind(item: Input, axis: int, cached: bool) -> str | None:
         return {1: "width", 2: "height"}.get(from_end)
     if item.role is Role.MASK:
         keys = source or ("total" if cached else "sequence")
-        return {1: keys, 2: "sequence"}.get(from_end)
+        is_shared_by_queries = from_end == 2 and (item.dims or ())[axis] == 1 and not cached
+        return None if is_shared_by_queries else {1: keys, 2: "sequence"}.get(from_end)
     if item.is_image:
         channels_last = (item.dims or ())[3] in (1, 3)
         return (("height", "width", "channels") if channels_last else ("channels", "height", "width"))[axis - 1]
