@@ -30,13 +30,31 @@ class LineQueue {
     for (int64_t byte = 0; byte < bytes; byte += kCacheLine) add_series(first + byte, stride, rows);
   }
 
+  // What has been added should be fetched within about this many steps.
+  void finish_within(int64_t steps) { surplus_ = end_ <= steps ? 0 : end_ / std::max<int64_t>(steps, 1); }
+
+  // Calls `step()` that many times.
+  template <class Step>
+  HWY_INLINE void interleave(int64_t steps, const Step& step) {
+    if (next_ != end_) {
+      for (const uint64_t line : take(surplus_ * steps)) prefetch_line(line);
+      const std::span<const uint64_t> lines = take(steps);
+      steps -= std::ssize(lines);
+      for (const uint64_t line : lines) {
+        prefetch_line(line);
+        step();
+      }
+    }
+    for (; steps != 0; --steps) step();
+  }
+
+ private:
   HWY_INLINE std::span<const uint64_t> take(int64_t most) {
     const int64_t count = std::min(most, end_ - next_);
     next_ += count;
     return {&lines_[next_ - count], static_cast<size_t>(count)};
   }
 
- private:
   static constexpr hn::ScalableTag<uint64_t> kAddresses{};
   static constexpr int64_t kAtOnce = hn::MaxLanes(kAddresses);
 
@@ -55,6 +73,7 @@ class LineQueue {
   Buffer<uint64_t> lines_;
   int64_t next_ = 0;
   int64_t end_ = 0;
+  int64_t surplus_ = 0;  // lines for each step beyond the first
 };
 
 }  // namespace ortops::ORTOPS_ISA

@@ -206,13 +206,13 @@ ATTENTION = Signature(
     is_random=has_dropout,
 )
 
-# The whole node. PyTorch and the backward pass have no use for its second revision, which only `fuse` writes.
+# The whole node. The backward pass has no use for its later revisions, and the standard form none for `precision`.
 FAINT_ATTENTION = replace(
     ATTENTION,
     inputs=(*ATTENTION.inputs, "faint_bias"),
-    attributes={**ATTENTION.attributes, "faint_band": 0, "faint_fills": 0},
+    attributes={**ATTENTION.attributes, "faint_band": 0, "faint_fills": 0, "precision": 1},
     neutral={**ATTENTION.neutral, "faint_bias": np.array(-np.inf, np.float32)},
-    since={"faint_bias": 2, "faint_band": 2, "faint_fills": 2},
+    since={"faint_bias": 2, "faint_band": 2, "faint_fills": 2, "precision": 3},
 )
 
 ATTENTION_GRAD = Signature(

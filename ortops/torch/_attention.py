@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from ortops._operators import ATTENTION, ATTENTION_GRAD, output_shapes
-from ortops._operators.attention import BHSD, BSHD, OPEN
+from ortops._operators.attention import BHSD, BSHD, FAINT_ATTENTION, OPEN
 from ortops.torch import _arguments, _eager, _plain, _private
 from ortops.torch._operator import Arguments, Gradient, Operator
 
 _NAME = ATTENTION.name
 _HEADS = ("query", "key", "value")
+_BFLOAT16 = 16  # ONNX's number for the type
 _SMALLEST_FLOAT32 = torch.finfo(torch.float32).tiny  # a smaller soft cap would reach the kernel as 0, which means none
 
 
@@ -62,6 +63,17 @@ def _shortcut(grad: Tensor, saved: Sequence[Any], attributes: tuple[Any, ...], n
 FORWARD.differentiate(gradients, saves_outputs=True, shortcut=_shortcut)
 
 
+def _float32_gradients(
+    grad: Tensor, a: Arguments, outputs: Sequence[Tensor], needed: Sequence[str]
+) -> Mapping[str, Tensor]:
+    """The statistics of rounded products do not fit the backward pass's scores, so it runs a forward of its own."""
+    return gradients(grad, {**{name: a[name] for name in (*_INPUTS, *_ATTRIBUTES)}, "wanted": 0b1}, outputs, needed)
+
+
+_ROUNDING = Operator(FAINT_ATTENTION, output_shapes.attention, _plain.attention)
+_ROUNDING.differentiate(_float32_gradients)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -82,6 +94,7 @@ def attention(
     softcap: float | None = None,
     seed: int | Tensor | None = None,
     offset: int = 0,
+    precision: str = "float32",
 ) -> Tensor:
     """`dropout(softmax(scale * query @ key.T + attn_mask)) @ value`, with no buffer of Sq x Skv in either pass.
 
@@ -89,7 +102,10 @@ def attention(
     than the query, whatever `enable_gqa` says. docs/attention.md describes the other arguments.
     """
     is_drop_in = window is cu_seqlens_q is cu_seqlens_k is alibi_slopes is sinks is softcap is seed is None
-    if is_drop_in and _is_simple(query, key, value, attn_mask, dropout_p, scale, layout, align, offset):
+    if precision not in ("float32", "bfloat16"):
+        raise ValueError(f"{_NAME}: precision: expected 'float32' or 'bfloat16', got {precision!r}")
+    is_exact = precision == "float32"
+    if is_drop_in and is_exact and _is_simple(query, key, value, attn_mask, dropout_p, scale, layout, align, offset):
         return _simply(query, key, value, attn_mask, dropout_p, bool(is_causal), scale)
     _arguments.expect_dense(_NAME, query=query, key=key, value=value)
     _arguments.expect_dense_or_none(_NAME, attn_mask=attn_mask, alibi_slopes=alibi_slopes, sinks=sinks)
@@ -105,6 +121,8 @@ def attention(
         "sinks": sinks,
         "wanted": wanted_outputs(query, key, value, attn_mask, sinks),
     }
+    if not is_exact and not options["dropout_p"]:
+        options.update(precision=_BFLOAT16, wanted=0b1)
     if layout == "THD":
         return _packed((query, key, value), attn_mask, cu_seqlens_q, cu_seqlens_k, options)
     if layout not in ("BHSD", "BSHD"):
@@ -188,7 +206,8 @@ def _layouts(perms: Sequence[tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
 
 
 def _run(heads: Sequence[Tensor], perms: Sequence[tuple[int, ...]], options: Arguments) -> Tensor:
-    output: Tensor = FORWARD(query=heads[0], key=heads[1], value=heads[2], **_layouts(perms), **options)[0]
+    operator = _ROUNDING if "precision" in options else FORWARD
+    output: Tensor = operator(query=heads[0], key=heads[1], value=heads[2], **_layouts(perms), **options)[0]
     return output
 
 

@@ -54,7 +54,9 @@ class Operator:
         # Runs it under autograd, without the dispatcher, given the inputs, all attributes and a list for the outputs.
         self._apply: Callable[..., Tensor] | None = None
         self._defaults = {**dict.fromkeys(signature.inputs), **signature.attributes}
-        name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", signature.name).lower()
+        # Saved programs call an operator by position, so its schema stays, and a later revision is another operator.
+        title = signature.name + (f"Revision{signature.revision}" if signature.since else "")
+        name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", title).lower()
         parameters = [f"Tensor{'?' if index else ''} {field}" for index, field in enumerate(signature.inputs)]
         parameters += [
             f"{'SymInt' if field == 'offset' else _SCHEMA_TYPES[type(default)]} {field}"
@@ -67,7 +69,7 @@ class Operator:
             _LIBRARY.impl(name, lambda *positional: self._run(*self._placed(positional)), "CUDA")  # type: ignore[no-untyped-call]
         self.op = getattr(getattr(torch.ops, DOMAIN), name).default
         torch.library.register_fake(self.op, self._fake, lib=_LIBRARY)
-        OPERATORS[signature.name] = self
+        OPERATORS[title] = self
 
     def __call__(self, **given: Any) -> Any:
         return self.call({**self._defaults, **given})

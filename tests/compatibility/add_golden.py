@@ -11,6 +11,8 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
 from ortops._operators.bodies import attach_bodies, our_nodes
+from tests.operators.attention_cases import exact_in_any_precision
+from tests.operators.case import Draw
 from tests.operators.examples import examples, one_for_each_operator
 from tests.support.accuracy import DTYPES
 from tests.support.nodes import node_model, open_session, run_session
@@ -43,8 +45,9 @@ def golden_model(operator, feeds, attributes):
 
 def add_missing(folder):
     """Every example in float32, and one of each operator in the half types."""
+    every = {**examples(), "Attention-precision": ("Attention", *exact_in_any_precision(Draw()))}
     for dtype in DTYPES:
-        for label, example in (examples() if dtype == torch.float32 else one_for_each_operator(dtype)).items():
+        for label, example in (every if dtype == torch.float32 else one_for_each_operator(dtype)).items():
             if dtype != torch.float32 and example[0] == "DropoutMask":
                 continue
             (node,) = our_nodes(node_model(*example))

@@ -71,6 +71,17 @@ def test_a_plain_export_leaves_pytorchs_attention_alone(dynamo, tmp_path):
 
 
 @both_exporters
+def test_attention_keeps_its_precision(dynamo):
+    model = Call(lambda q, k: (ot.attention(q, k, k, precision="bfloat16"), ot.attention(k, q, q)))
+    inputs = [randn(1, 2, 20, 8), randn(1, 2, 30, 8)]
+    proto = export(model, inputs, dynamo)
+    nodes = [node for node in proto.graph.node if node.domain == "ortops"]
+    assert sorted(field.i for node in nodes for field in node.attribute if field.name == "precision") == [1, 16]
+    assert_matches(proto, model, inputs, libraries=[True])
+    assert_matches(proto, Call(lambda q, k: (ot.attention(q, k, k), ot.attention(k, q, q))), inputs, libraries=[False])
+
+
+@both_exporters
 def test_attention_options(dynamo):
     def model(q, k, v, bias, slopes, sinks, edges):
         packed = [tensor.flatten(0, 1) for tensor in (q, k, v)]

@@ -196,19 +196,16 @@ Array packed_heads(const Array& heads, const Array& tokens) {
   return packed(heads.transposed(swap), tokens).transposed(swap);
 }
 
-// Asks for 16-bit factors now and then, and returns by how much that widens the bound.
+// Asks for 16-bit factors, and returns by how much that widens the bound.
 double draw_precision(Draw& draw, Problem& p) {
-  const int64_t precision = draw.among({1, 1, 3, 16});
-  p.arguments.set("precision", precision);
-  if (precision == 16) {
-    // With factors that bfloat16 holds, only the weights are rounded.
-    for (Array* array : {&p.query, &p.key, &p.value})
-      array->values = draw.uniform(DType::kBfloat16, array->shape).values;
-    for (Array* array : {&p.query, &p.key, &p.value}) {
-      for (double& value : array->values) value = std::abs(value) < 0x1p-14 ? 0 : value;  // float16 holds the rest
-    }
+  p.arguments.set("precision", int64_t{draw.among({3, 16})});
+  p.arguments.on_every_tile_set = true;
+  // With factors that bfloat16 holds, only the weights are rounded.
+  for (Array* array : {&p.query, &p.key, &p.value}) {
+    array->values = draw.uniform(DType::kBfloat16, array->shape).values;
+    for (double& value : array->values) value = std::abs(value) < 0x1p-14 ? 0 : value;  // float16 holds the rest
   }
-  return precision == 1 ? 1 : 0x1p9;
+  return 0x1p9;
 }
 
 }  // namespace
@@ -251,11 +248,27 @@ void test_attention(Draw& draw) {
         draw, wanted);
 }
 
+void test_rounded_attention(Draw& draw) {
+  Problem p;
+  draw_tensors(draw, p, true);
+  draw_options(draw, p);
+  const double coarseness = draw_precision(draw, p);
+  Sums output = solve(p, Dropping(draw, p.arguments, !p.mean_of_hidden_rows && draw.one_in(10))).output;
+  for (double& magnitude : output.magnitudes) magnitude *= coarseness;
+
+  const Dims order = pass_heads(draw, p.arguments, "query", p.query);
+  pass_heads(draw, p.arguments, "key", p.key);
+  pass_heads(draw, p.arguments, "value", p.value);
+  p.arguments.set("output_perm", order);
+  p.arguments.set("mean_of_hidden_rows", int64_t{p.mean_of_hidden_rows});
+  check("Attention", p.arguments, {output.transposed(order), {}, {}, {}}, draw);
+}
+
 void test_unpadded_attention(Draw& draw) {
   Problem p;
   draw_tensors(draw, p, false);
   draw_options(draw, p);
-  const double coarseness = draw_precision(draw, p);
+  const double coarseness = draw.one_in(2) ? draw_precision(draw, p) : 1;
   const int64_t batch = p.query.shape[0];
   const Array query_tokens = draw_tokens(draw, batch, p.query.shape[2]);
   const bool is_self = p.query.shape[2] == p.key.shape[2] && draw.one_in(2);

@@ -6,6 +6,7 @@
 namespace ortops::tests {
 
 void test_attention(Draw& draw);
+void test_rounded_attention(Draw& draw);
 void test_unpadded_attention(Draw& draw);
 void test_unpadding(Draw& draw);
 void test_deformable_attention(Draw& draw);

@@ -27,6 +27,13 @@ def heads(draw, b=2, h=2, kv=None, q=70, k=None, d=16, dv=None, gain=1, **option
     return {"query": one(h, q, d, gain), "key": one(kv, k, d), "value": one(kv, k, dv), **options}
 
 
+def exact_in_any_precision(draw):
+    """Feeds and attributes of a node. The factors are small integers, and the weights powers of two."""
+    sizes = {"query": (2, 4, 19, 6), "key": (2, 2, 23, 6), "value": (2, 2, 23, 5)}
+    feeds = {name: draw.normal(*shape).detach().round() for name, shape in sizes.items()}
+    return feeds, {"default_scale": 0, "scale": math.log(2), "causal": 1, "precision": 16}
+
+
 def shaped(query, key, value):
     return {
         name: lambda draw, shape=shape: draw.normal(*shape)

@@ -23,6 +23,7 @@ struct Sequence {
 
 // Where a sequence stands in the padded batch, by which masks, biases and positions are counted.
 struct Placement {
+  int64_t sequence;
   int64_t entry;
   Places queries;
   Places keys;
@@ -76,14 +77,14 @@ struct AttentionInputs {
   [[nodiscard]] Placement placement(int64_t index) const {
     if (key_tokens != nullptr) {
       const int64_t shift = bottom_right ? key_tokens->length() - query_tokens->length() : 0;
-      return {index, query_tokens->places(index), key_tokens->places(index), shift};
+      return {index, index, query_tokens->places(index), key_tokens->places(index), shift};
     }
     const Sequence own = sequence(index);
-    return {own.batch, {own.queries}, {own.keys}, bottom_right ? own.keys - own.queries : 0};
+    return {index, own.batch, {own.queries}, {own.keys}, bottom_right ? own.keys - own.queries : 0};
   }
 };
 
-// The precision of the model, as ONNX numbers it. It allows the two products bfloat16 factors, or any of 16 bits.
+// The precision of the model, as ONNX numbers it. Below float32, the two products may have factors of 16 bits.
 enum class Precision : uint8_t { kFloat32 = 1, kInt8 = 3, kBfloat16 = 16 };
 
 // Any output may be absent. The statistics are [B, H, Sq, 1] views.

@@ -213,7 +213,10 @@ Overlay read_faint_bias(const Call& call, const AttentionArgs& args) {
 }
 
 void run_forward(Call& call) {
-  AttentionArgs args{.in = read_inputs(call, true), .mean_of_hidden_rows = call.flag("mean_of_hidden_rows")};
+  AttentionArgs args{.in = read_inputs(call, true),
+                     .mean_of_hidden_rows = call.flag("mean_of_hidden_rows"),
+                     .precision = read_precision(call),
+                     .tiles = call.tiles()};
   if (args.mean_of_hidden_rows && !args.in.packed.empty())
     call.reject("mean_of_hidden_rows", "0 with packed sequences", "1");
   const Dims perm = inverse(read_perm(call, "output_perm"));
@@ -351,6 +354,7 @@ std::vector<Operator> attention_operators() {
   forward.inputs.push_back({.name = "faint_bias", .since = 2});
   for (const Name name : {Name("faint_band"), Name("faint_fills")})
     forward.attributes.push_back({.name = name, .fallback = 0, .since = 2});
+  forward.attributes.push_back({.name = "precision", .fallback = 1, .since = 3});
   return {forward, backward, unpadded};
 }
 

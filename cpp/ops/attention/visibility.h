@@ -99,6 +99,7 @@ struct Range {
 
   [[nodiscard]] bool empty() const { return begin >= end; }
   [[nodiscard]] int64_t size() const { return end - begin; }
+  [[nodiscard]] bool holds(int64_t index) const { return begin <= index && index < end; }
   [[nodiscard]] Range within(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
   // The least range that holds both.
   [[nodiscard]] Range around(Range other) const {

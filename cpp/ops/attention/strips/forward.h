@@ -1,5 +1,4 @@
-// The forward pass with a query in each lane. It is the faster one wherever the queries fill their vectors, and the one
-// that knows unpadded sequences and 16-bit factors.
+// The forward pass with a query in each lane. It is the one that knows unpadded sequences and 16-bit factors.
 #pragma once
 
 #include "ops/attention/args.h"
@@ -8,8 +7,8 @@
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
-// Follows from the shapes and the options, never from which outputs are wanted.
-bool suits_strips(const AttentionInputs& in);
+// Follows from one sequence's shapes and the options, never from the batch or from which outputs are wanted.
+bool suits_strips(const AttentionArgs& args);
 
 void attend_by_strips(const AttentionArgs& args, Threads& threads);
 

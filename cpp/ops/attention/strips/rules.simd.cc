@@ -49,7 +49,14 @@ Rules::Rules(const AttentionInputs& in) : in_(in) {
   gathered_ = Buffer<float>(kStrip, kTile);
 }
 
-StripView Rules::view(const Placement& placement, const Block& block, int64_t tile) {
+const StripView& Rules::view(const Placement& placement, const Block& block, int64_t tile) {
+  const std::array subject = {placement.sequence, tile,        block.first_query,
+                              block.queries,      block.heads, in_.mask.head_stride * block.first_head};
+  if (std::exchange(subject_, subject) != subject) view_ = make_view(placement, block, tile);
+  return view_;
+}
+
+StripView Rules::make_view(const Placement& placement, const Block& block, int64_t tile) {
   const Range top = band(in_, placement, block.first_query);
   const Range bottom = band(in_, placement, block.first_query + block.queries - 1);
   uint64_t any = bits_of({top.begin, bottom.end}, tile);
@@ -74,6 +81,9 @@ StripView Rules::view(const Placement& placement, const Block& block, int64_t ti
       words_[1][lane] = static_cast<int32_t>(word >> 32);
       any |= word;
       all &= word;
+    }
+    for (int32_t* half : words_) {
+      for (int64_t lane = block.queries; lane < block.rows(); ++lane) half[lane] = half[lane - block.queries];
     }
   }
   if (any == 0) return {};
