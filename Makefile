@@ -18,7 +18,7 @@ demo: install $(VENV)/.group-demo
 test: install $(VENV)/.group-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-test-large: install $(VENV)/.group-test
+test-large: install $(VENV)/.group-test $(VENV)/.group-bench
 	$(BIN)/python -m pytest -m large $(ARGS)
 
 test-hosts: install $(HOSTS)/.ready
