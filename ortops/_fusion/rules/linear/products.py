@@ -32,7 +32,8 @@ def product_at(facts: Facts, node: ir.Node) -> Product | None:
     if op_of(node) == "Einsum" and len(node.inputs) != 2:
         return None
     x, stored = operand(node), operand(node, 1)
-    is_on_the_left = constant(facts, x) is not None and len(facts.shape(x) or ()) == 2
+    left = constant(facts, x)
+    is_on_the_left = left is not None and len(left.shape) == 2 and 1 not in left.shape
     if is_on_the_left and op_of(node) == "Einsum":
         x, stored = stored, x
     weight = constant(facts, stored)
@@ -41,6 +42,8 @@ def product_at(facts: Facts, node: ir.Node) -> Product | None:
         if is_on_the_left:
             raise NearMissError("its weight stands on the left, so that a token is a column")
         return None
+    if op_of(node) == "Einsum" and len(weight.shape) < 2:
+        return None  # such as the frequencies of rotary positions
     if op_of(node) == "MatMul" and set(weight.shape[:-2]) == {1} and len(weight.shape) <= len(facts.shape(x) or ()):
         weight = weight.reshaped(weight.shape[-2:])
     if len(weight.shape) != 2 or 0 in weight.shape:
