@@ -57,7 +57,7 @@ class Architecture:
 TEXT_AXES = {0: "batch", 1: "length"}
 
 
-def _text(config, implementation, masked=True):
+def text_model(config, implementation, masked=True):
     config.use_cache = False
     network = hf.AutoModel.from_config(config, attn_implementation=implementation)
     names = ["input_ids", "attention_mask"][: 1 + masked]
@@ -184,12 +184,12 @@ _SWIN = {"image_size": 32, "embed_dim": 16, "depths": [2], "num_heads": [2], "wi
 _GEMMA = {"sliding_window": 4, "attn_logit_softcapping": 2.0}
 
 RECIPES = {
-    "distilbert": lambda i: _text(hf.DistilBertConfig(hidden_dim=48, **ENCODER), i),
-    "roberta": lambda i: _text(hf.RobertaConfig(**ENCODER), i),
-    "mpnet": lambda i: _text(hf.MPNetConfig(**ENCODER), i),
-    "gpt2": lambda i: _text(hf.GPT2Config(**_GPT2), i),
-    "llama_unmasked": lambda i: _text(hf.LlamaConfig(**DECODER), i, masked=False),
-    "gemma2": lambda i: _text(hf.Gemma2Config(**DECODER, **_GEMMA), i),
+    "distilbert": lambda i: text_model(hf.DistilBertConfig(hidden_dim=48, **ENCODER), i),
+    "roberta": lambda i: text_model(hf.RobertaConfig(**ENCODER), i),
+    "mpnet": lambda i: text_model(hf.MPNetConfig(**ENCODER), i),
+    "gpt2": lambda i: text_model(hf.GPT2Config(**_GPT2), i),
+    "llama_unmasked": lambda i: text_model(hf.LlamaConfig(**DECODER), i, masked=False),
+    "gemma2": lambda i: text_model(hf.Gemma2Config(**DECODER, **_GEMMA), i),
     "qwen2_cache": lambda i: _cached(hf.Qwen2Config(**DECODER), i),
     "mistral_cache": lambda i: _cached(hf.MistralConfig(sliding_window=4, **DECODER), i),
     "t5": lambda i: _translation(hf.T5Config(**_T5), i),
