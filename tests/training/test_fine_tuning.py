@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import nn
 import ortops
 from ortops.export import gradients, training_step
 from tests.compatibility.add_checkpoint import FOLDER
+from tests.export.test_examples import EXAMPLES, run
 from tests.training import models
 from tests.training.models import Loss, arrays_of, assert_same_weights, feeds_of
 
@@ -43,6 +45,14 @@ def test_fifty_steps_with_clipping_and_accumulation(kind, tmp_path):
     assert min(norms) < 2.0 < max(norms) and trainer.steps == 50
     assert_same_weights(trainer, model)
     assert trainer.evaluate(arrays_of(example)) == pytest.approx(model(**example).loss.item(), rel=1e-4)
+
+
+@pytest.mark.large
+def test_the_example_lowers_the_loss_and_int8_keeps_the_accuracy(tmp_path):
+    printed = run(EXAMPLES / "fine_tune.py", tmp_path).stdout
+    first, last = map(float, re.search(r"Loss.*: (\S+) -> (\S+)", printed).groups())
+    untrained, trained, int8 = map(float, re.findall(r"(\S+)% right", printed))
+    assert last < first / 2 and untrained < 80 < trained and abs(int8 - trained) < 3
 
 
 @pytest.fixture(scope="module")

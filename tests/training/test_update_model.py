@@ -101,7 +101,9 @@ DOUBTFUL = {
 }
 
 
-@pytest.mark.parametrize("name", DOUBTFUL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.large if index else ()) for index, name in enumerate(DOUBTFUL)]
+)
 def test_doubt_is_refused_even_if_not_strict_and_the_advice_works(name, tmp_path):
     net, output = DOUBTFUL[name](), tmp_path / "out.onnx"
     trainer, x = exported(net, tmp_path)
@@ -113,6 +115,7 @@ def test_doubt_is_refused_even_if_not_strict_and_the_advice_works(name, tmp_path
     assert_gives(output, {"x": x.numpy()}, with_weights_of(trainer, Loss(net, None)).net(x))
 
 
+@pytest.mark.large
 def test_a_weight_that_torchscript_has_also_computed_with_is_refused(tmp_path):
     trainer, _ = exported(Net(lambda n, x: x * n.gain + n.gain * 2, {"gain": randn(4)}), tmp_path, dynamo=False)
     with pytest.raises(ValueError, match=r"may have computed .* from 'gain'"):
