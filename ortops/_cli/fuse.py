@@ -49,8 +49,8 @@ def _folder(arguments: argparse.Namespace, options: Options) -> int:
     if arguments.json:
         print_json(
             {
-                "models": {str(name): report.to_dict() for name, report in outcome.reports.items()},
-                "copied": list(map(str, outcome.copied)),
+                "models": {name.as_posix(): report.to_dict() for name, report in outcome.reports.items()},
+                "copied": [name.as_posix() for name in outcome.copied],
                 "notes": outcome.notes,
                 "output": arguments.output if is_written else None,
             }

@@ -104,4 +104,4 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _indented(name: Path, report: Report) -> str:
-    return "\n  ".join([f"{printable(str(name))}:", *str(report).splitlines()])
+    return "\n  ".join([f"{printable(name.as_posix())}:", *str(report).splitlines()])

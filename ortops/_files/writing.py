@@ -69,7 +69,7 @@ def save_model(
     target = Path(path)
     proto, left_out = _skeleton(model)
     protected = {*_files_behind(left_out), *model.meta.get(DATA_FILES, ())}
-    if target.resolve() in protected:
+    if any(_is_same_entry(target.resolve(), path) for path in protected):
         raise ValueError(f"cannot write {target}: it holds the weights of the input")
     if target.resolve() == model.meta.get(MODEL_FILE):
         left_out = _keep_in_place(target.parent.resolve(), left_out)
@@ -84,6 +84,15 @@ def save_model(
         _write_inline(stream, proto, left_out)
     remove(outdated)
     return None
+
+
+def _is_same_entry(first: Path, second: Path) -> bool:
+    """Windows and macOS give one file several real paths. A hard link elsewhere is an entry of its own."""
+    try:
+        is_named_alike = first.name.lower() == second.name.lower()
+        return is_named_alike and first.samefile(second) and first.parent.samefile(second.parent)
+    except OSError:
+        return first == second
 
 
 def _files_behind(left_out: _LeftOut) -> set[Path]:

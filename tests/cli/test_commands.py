@@ -9,13 +9,14 @@ import onnx
 import pytest
 
 import ortops
+from ortops import _native
 from tests.files.models import assert_close, contents, count, encoder, parse, run, save, tokens
 
 RELU = "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"
 
 
 def test_fuse_ends_with_two_lines_that_run_the_result(cli):
-    result = cli("fuse", "model.onnx", "-o", 'it\'s "é".onnx')
+    result = cli("fuse", "model.onnx", "-o", ".\\it's é.onnx" if os.name == "nt" else 'it\'s "é".onnx')
     assert (result.status, result.err) == (0, "")
     assert "1 x Attention" in result.out
     assert "CPU" in result.out
@@ -72,7 +73,7 @@ def test_bad_input_is_one_line_and_changes_nothing(cli, tmp_path, arguments, cau
     before = contents(tmp_path)
     result = cli(*arguments.split())
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
-    assert cause in result.err
+    assert cause in result.err.replace(os.sep, "/")
     assert contents(tmp_path) == before
 
 
@@ -120,7 +121,7 @@ def python_m_ortops(*arguments, **environment):
 def test_info_names_the_library_and_the_instruction_set():
     result = python_m_ortops("info", ORTOPS_ISA="baseline")
     assert ortops.get_library_path() in result.stdout
-    assert ["instruction", "set", "baseline"] in [line.split() for line in result.stdout.splitlines()]
+    assert ["instruction", "set", _native.instruction_sets()[0]] in map(str.split, result.stdout.splitlines())
 
 
 def test_an_unknown_instruction_set_is_bad_input():

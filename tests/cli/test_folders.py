@@ -10,6 +10,7 @@ import pytest
 import ortops
 from tests.files.models import assert_close, contents, count, encoder, parse, run, save, tokens
 
+LIBRARY = Path(ortops.get_library_path()).name
 RELU = "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"
 
 
@@ -87,7 +88,7 @@ def test_a_failure_leaves_nothing(cli, repository, spoil, output, cause):
     before = listing(".")
     result = cli("fuse", "repo", "-o", output)
     assert (result.status, result.err.count("\n")) == (2, 1)
-    assert cause in result.err
+    assert cause in result.err.replace(os.sep, "/")
     assert listing(".") == before
 
 
@@ -118,8 +119,8 @@ def test_require_fails_and_writes_nothing_when_nothing_fuses(cli, source):
 @pytest.mark.parametrize(
     ("decoder", "library"),
     [
-        ({"filename": "model.onnx", "session_options": {"log_id": "x"}}, "libortops.so"),
-        ({"pipeline": [{"first": {"filename": "onnx/large.onnx"}}]}, "libortops.so"),
+        ({"filename": "model.onnx", "session_options": {"log_id": "x"}}, LIBRARY),
+        ({"pipeline": [{"first": {"filename": "onnx/large.onnx"}}]}, LIBRARY),
         ({"filename": "onnx/relu.onnx"}, None),
         ({"filename": "model.onnx", "session_options": {"custom_ops_library": "theirs.so"}}, "theirs.so"),
     ],
@@ -130,5 +131,5 @@ def test_a_folder_for_genai_gets_the_library(cli, repository, decoder, library):
     options = json.loads(Path("fast/genai_config.json").read_text())["model"]["decoder"].get("session_options", {})
     assert options.get("custom_ops_library") == library
     assert options.items() >= decoder.get("session_options", {}).items()
-    assert Path("fast/libortops.so").exists() == (library == "libortops.so")
+    assert Path("fast", LIBRARY).exists() == (library == LIBRARY)
     assert ("will not be used" in result.out) == (library == "theirs.so")

@@ -150,7 +150,7 @@ def test_a_process_that_is_stopped_leaves_nothing(unnamed):
         os.fsync = lambda _: signal.raise_signal({stop:d})
         ortops.lower("sources/new", "out")"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
-    assert (done.returncode, done.stderr) == (-stop, b"")
+    assert (done.returncode, done.stderr) == (3 if sys.platform == "win32" else -stop, b"")
     assert contents(Path()) == before
 
 
@@ -158,6 +158,8 @@ def test_a_process_that_is_stopped_leaves_nothing(unnamed):
     "name", ["d:m.onnx", "\\m.onnx", "..\\m.onnx", "a..b", "m.", "#1.onnx", "a\nb", " m ", "é" * 127], ids=range(9)
 )
 def test_any_name_can_be_read_back(name):
+    if sys.platform == "win32" and name not in ("a..b", "#1.onnx"):
+        pytest.skip("needs a name that Windows allows")
     for source in ("old", "new"):
         ortops.fuse(f"sources/{source}", name)
     assert len(written()) == 2

@@ -40,12 +40,12 @@ def test_the_output_stands_alone_and_does_not_grow(tmp_path, external):
 def test_the_output_may_be_the_input(tmp_path, external):
     path = save(encoder(), tmp_path / "m.onnx", external)
     path.chmod(0o640)
-    before = contents(tmp_path)
+    before, mode = contents(tmp_path), path.stat().st_mode
     ortops.fuse(path, path)
     once = contents(tmp_path)
     ortops.fuse(path, path)
     assert contents(tmp_path) == once == {**before, path: path.read_bytes()}
-    assert path.stat().st_mode & 0o777 == 0o640
+    assert path.stat().st_mode == mode
     assert_is_the_fused_encoder(path)
 
 
