@@ -2,12 +2,10 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
 import ortops
-from ortops._fusion import fuse_model
-from ortops._options import Options, recorded_padding
-from tests.fusion.graphs import Result, graph, padding, session
+from ortops._options import recorded_padding
+from tests.fusion.graphs import fuse, graph, padding, session
 
 WIDTH = 16
 INPUTS = "int64[B,S] ids, int64[B,S] mask"
@@ -60,21 +58,6 @@ def encoder(head="y = Identity(h)", mask=FILLED, before="x = Identity(e)", betwe
 def feeds(batch, length):
     mask = padding(batch, length)
     return {"ids": np.random.default_rng(length).integers(1, 50, mask.shape) * mask, "mask": mask}
-
-
-def fuse(model, **options):
-    """Fuse, and require a valid model with the same interface that a second pass leaves as it is."""
-    editable = ir.from_proto(onnx.load_from_string(model.SerializeToString()))
-    report = fuse_model(editable, Options(**options))
-    fused = ir.to_proto(editable)
-    onnx.checker.check_model(fused)
-    for part in ("input", "output"):
-        assert [v.name for v in getattr(fused.graph, part)] == [v.name for v in getattr(model.graph, part)]
-    again = ir.from_proto(fused)
-    before = ir.to_proto(again)
-    assert not fuse_model(again, Options(**options)).fused
-    assert ir.to_proto(again) == before
-    return Result(fused, report)
 
 
 def sessions(fused):

@@ -7,8 +7,9 @@ import onnx
 import pytest
 
 from ortops._options import Options, recorded_options
+from tests.fusion.graphs import fuse
 from tests.unpadding import families
-from tests.unpadding.encoders import assert_same_where_real, fuse, obstacles, rows_of_products, unpads
+from tests.unpadding.encoders import assert_same_where_real, obstacles, rows_of_products, unpads
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ortops._options import Padding, recorded_padding
-from tests.fusion.graphs import assert_same_results, session
-from tests.unpadding.encoders import FILLED, SIZES, added, encoder, feeds, fuse, sessions, unpads
+from tests.fusion.graphs import assert_same_results, fuse, session
+from tests.unpadding.encoders import FILLED, SIZES, added, encoder, feeds, sessions, unpads
 
 FILL = FILLED[1]
 MEAN = {"head": "z = Mul(h, weights) y = ReduceSum<keepdims=0>(z, v1)", "outputs": "float[?,?] y"}

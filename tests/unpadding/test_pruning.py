@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.fusion.graphs import assert_same_results
-from tests.unpadding.encoders import FILLED, SIZES, encoder, feeds, fuse, rows_of_products
+from tests.fusion.graphs import assert_same_results, fuse
+from tests.unpadding.encoders import FILLED, SIZES, encoder, feeds, rows_of_products
 
 POOLED = "float[?,?] y"
 BANDS = {

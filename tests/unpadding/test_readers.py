@@ -1,9 +1,9 @@
-"""What reads padded positions keeps its answer: it needs nothing, gets the tokens that it reads, or stops the packing."""
+"""What reads padded positions keeps its answer: it needs nothing, gets the tokens it reads, or stops the packing."""
 
 import numpy as np
 import pytest
 
-from tests.fusion.graphs import assert_same_results
+from tests.fusion.graphs import assert_same_results, fuse
 from tests.unpadding.encoders import (
     FILLED,
     SIZES,
@@ -11,7 +11,6 @@ from tests.unpadding.encoders import (
     added,
     encoder,
     feeds,
-    fuse,
     layer,
     model_of,
     obstacles,
@@ -47,8 +46,10 @@ def test_products_run_on_the_real_tokens_only():
         f"{KEPT} z = Where(kept, h, minus_1e9) y = ReduceMax<keepdims=0>(z, v1)",
         f"{KEPT} dropped = Not(kept) z = Where(dropped, minus_2, h) y = ReduceMax<keepdims=0>(z, v1)",
         f"{PENALTY} z = Add(h, low) y = ReduceMax<keepdims=0>(z, v1)",
-        f"{PENALTY} a = MatMul(h, wq) z = Add(a, low) p = Softmax<axis=1>(z) w = Mul(p, h) y = ReduceSum<keepdims=0>(w, v1)",
-        f"z = Mul(h, weights) {CHANNELS_FIRST.format('z')} c = Conv<pads=[1,1]>(t, kernel) y = ReduceMax<keepdims=0>(c, v2)",
+        f"{PENALTY} a = MatMul(h, wq) z = Add(a, low) p = Softmax<axis=1>(z) w = Mul(p, h) "
+        "y = ReduceSum<keepdims=0>(w, v1)",
+        f"z = Mul(h, weights) {CHANNELS_FIRST.format('z')} c = Conv<pads=[1,1]>(t, kernel) "
+        "y = ReduceMax<keepdims=0>(c, v2)",
     ],
 )
 def test_masked_pooling_needs_no_padded_token(head):
@@ -73,12 +74,14 @@ PLACE = "place = ArgMin<axis=1, keepdims=0>(ids)"
         ("a = Gather<axis=1>(h, i0) b = Gather<axis=1>(h, last) y = Sub(a, b)", 2),
         (f"{PLACE} at = Unsqueeze(place, v1) y = GatherND<batch_dims=1>(h, at)", 1),
         (
-            f"{PLACE} {ROWS} r = Unsqueeze(rows, v1) c = Unsqueeze(place, v1) at = Concat<axis=1>(r, c) y = GatherND(h, at)",
+            f"{PLACE} {ROWS} r = Unsqueeze(rows, v1) c = Unsqueeze(place, v1) at = Concat<axis=1>(r, c) "
+            "y = GatherND(h, at)",
             1,
         ),
         (f"{PLACE} {ROWS} r = Mul(rows, length) at = Add(r, place) all = Flatten<axis=2>(h) y = Gather(all, at)", 1),
         (
-            f"{PLACE} c = Unsqueeze(place, v12) at = Expand(c, width) s = GatherElements<axis=1>(h, at) y = Squeeze(s, v1)",
+            f"{PLACE} c = Unsqueeze(place, v12) at = Expand(c, width) s = GatherElements<axis=1>(h, at) "
+            "y = Squeeze(s, v1)",
             1,
         ),
     ],
