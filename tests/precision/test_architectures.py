@@ -108,7 +108,7 @@ def test_to_onnx_takes_the_precision(dynamo, tmp_path):
 @pytest.mark.parametrize("name", ["deformable_detr", "mask2former"])
 def test_detectors(name, tmp_path):
     example = models.build(name, small=True)
-    example.export(tmp_path / "model.onnx", "dynamo")
+    example.export(tmp_path / "model.onnx", "script")
     expected = example.module(*example.inputs.values())[0].numpy()
     for precision in ("float32", "int8"):
         fused, report = ortops.fuse(tmp_path / "model.onnx", precision=precision)

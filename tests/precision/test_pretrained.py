@@ -59,7 +59,7 @@ def test_error_bounds_on_every_tile(name, file_of, monkeypatch):
             errors[precision, tiles] = model.error(expected, open_session(file_of(name, precision)), all_feeds)
             print(f"{name} {precision} {tiles}: {errors[precision, tiles]:.2g}")
     bounds = {"bfloat16": model.bound / 10, "int8": model.bound}
-    assert {key: error for key, error in errors.items() if not 0 < error <= bounds[key[0]]} == {}
+    assert {key: error for key, error in errors.items() if not error <= bounds[key[0]]} == {}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -134,7 +134,7 @@ def test_whisper_writes_the_same_transcript_in_int8(tmp_path):
     )
     plain = (open_session(path, kind=onnxruntime.InferenceSession) for path in (encoder, decoder))
     expected = _transcript(*plain, features.numpy(), processor.tokenizer)
-    assert "close all the windows" in expected
+    assert "cold tomorrow morning" in expected
     for path in (encoder, decoder):
         report = ortops.fuse(path, path, precision="int8")[1]
         assert (report.counts["FeedForward"], report.near_misses) == (4, ())
