@@ -141,6 +141,7 @@ def _is_simple(query: Any, key: Any, value: Any, mask: Any, p: Any, scale: Any, 
     return (
         len(queries) == len(keys) == len(values) == 4
         and (queries[0], keys[0], keys[1]) == (keys[0], values[0], values[1])
+        and (queries[1] != 1 or keys[1] == 1)  # a lone query head has to be stretched
         and (mask is None or mask.dim() <= 4)
         and query.dtype != torch.float64
         and type(p) in (float, int)
