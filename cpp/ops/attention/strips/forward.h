@@ -1,4 +1,5 @@
-// The forward pass with a query in each lane. It is the one that knows unpadded sequences and 16-bit factors.
+// The forward pass with a query in each lane. It is the faster one for long sequences, and the one that knows
+// unpadded sequences and 16-bit factors.
 #pragma once
 
 #include "ops/attention/args.h"

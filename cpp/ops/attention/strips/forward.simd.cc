@@ -112,11 +112,18 @@ class Worker {
 bool suits_strips(const AttentionArgs& args) {
   const AttentionInputs& in = args.in;
   if (in.key_tokens != nullptr) return true;
-  if (args.precision == Precision::kFloat32 || in.dropout.active()) return false;
-  if (!in.packed.empty()) return true;
-  const int64_t heads = treats_heads_alike(in) ? in.heads() / in.key_heads() : 1;
-  const bool fills_lanes = 2 * heads * in.query.shape[2] > kLanes;
-  return fills_lanes && products_for(args, in.key.shape[2]) != float32_products;
+  if (in.dropout.active()) return false;
+  if (!in.packed.empty()) return args.precision != Precision::kFloat32;
+  const int64_t queries = in.query.shape[2];
+  const int64_t keys = in.key.shape[2];
+  if (products_for(args, keys) != float32_products) {
+    constexpr int64_t kFewestRows = 16;  // that pay for rounding a tile
+    return queries * (treats_heads_alike(in) ? in.heads() / in.key_heads() : 1) >= kFewestRows;
+  }
+  // Strips have the cheaper softmax. Blocks start and finish a query sooner, and skip more of what is hidden.
+  constexpr int64_t kLengthPerChannel = 6;
+  const bool is_long = std::min(queries, keys) >= kLengthPerChannel * std::max({in.width(), in.value_width(), kTile});
+  return is_long && !in.mask.present() && !in.bias.present() && in.left >= keys;
 }
 
 void attend_by_strips(const AttentionArgs& args, Threads& threads) {

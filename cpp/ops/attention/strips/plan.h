@@ -32,16 +32,18 @@ class StripPlan {
   [[nodiscard]] int64_t tasks() const { return first_task_.back(); }
   [[nodiscard]] int64_t strips_per_task() const { return strips_per_task_; }
   [[nodiscard]] double cycles() const { return cycles_; }
-  void describe(int64_t index, std::optional<StripTask>& task) const;
+  const StripTask& describe(int64_t index, std::optional<StripTask>& room) const;
 
  private:
   [[nodiscard]] int64_t heads_per_strip(int64_t queries) const;
   [[nodiscard]] int64_t strips_per_unit(int64_t queries) const;
+  [[nodiscard]] int64_t all_strips() const;
   [[nodiscard]] Range tiles_of(const StripTask& task, const Block& block) const;
 
   const AttentionInputs& in_;
   int64_t group_;                         // the heads that share a key head
   std::optional<Visibility> visibility_;  // of a padded batch with a mask or a bias
+  int64_t widest_ = kStrip;               // in lanes
   int64_t strips_per_task_ = 1;
   double cycles_ = 0;
   Dims first_task_;  // of each sequence
@@ -59,6 +61,7 @@ class StripQueue {
   LineQueue& lines() { return lines_; }
 
  private:
+  const StripTask& describe(int64_t index) { return plan_.describe(index, rooms_[described_++ % 2]); }
   void add_tile(const StripTask& task, int64_t tile);
   void add_strips(const StripTask& task, const Tensor& tensor);
 
@@ -67,9 +70,10 @@ class StripQueue {
   Tasks& tasks_;
   bool prefetches_;
   LineQueue lines_;
-  std::optional<StripTask> described_[2];
-  std::optional<StripTask>* present_ = &described_[0];
-  std::optional<StripTask>* next_ = &described_[1];  // once it has been looked at
+  std::optional<StripTask> rooms_[2];  // they take turns
+  size_t described_ = 0;
+  const StripTask* present_ = nullptr;
+  const StripTask* next_ = nullptr;  // once it has been looked at
 };
 
 }  // namespace ortops::ORTOPS_ISA

@@ -1,5 +1,7 @@
 #include "ops/attention/strips/plan.h"
 
+#include <utility>
+
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 namespace {
@@ -12,23 +14,22 @@ constexpr int64_t kMostLinesAhead = 4096;
 StripPlan::StripPlan(const AttentionInputs& in, Threads& threads)
     : in_(in), group_(in.heads() / in.key_heads()), first_task_(in.sequences() + 1) {
   if (in.key_tokens == nullptr && (in.mask.present() || in.bias.present())) visibility_.emplace(in, threads);
+  // Narrower strips, if threads would be left without one.
+  while (widest_ > kLanes && all_strips() < threads.limit()) widest_ -= kLanes;
   // The softmax of a vector of scores takes as long as this many channels, and loading a query as this many keys.
   constexpr double kSoftmaxChannels = 12;
   constexpr double kLoadingKeys = 16;
-  int64_t strips = 0;
   int64_t most_strips = 0;
   for (int64_t s = 0; s < in.sequences(); ++s) {
     const Sequence sequence = in.sequence(s);
-    const int64_t own = strips_per_unit(sequence.queries);
-    strips += own * in.key_heads();
-    most_strips = std::max(most_strips, own);
+    most_strips = std::max(most_strips, strips_per_unit(sequence.queries));
     cycles_ +=
         static_cast<double>(ceil_div(sequence.queries, kLanes)) * (static_cast<double>(sequence.keys) + kLoadingKeys);
   }
   cycles_ *=
       static_cast<double>(in.heads()) * (static_cast<double>(in.width() + in.value_width()) + kSoftmaxChannels) / 2;
   const int64_t fitting = std::min({kMostStripsPerTask, kTaskFloats / Strip::floats(in), most_strips});
-  strips_per_task_ = std::max<int64_t>(1, std::min(fitting, strips / (threads.limit() * kTasksPerThread)));
+  strips_per_task_ = std::max<int64_t>(1, std::min(fitting, all_strips() / (threads.limit() * kTasksPerThread)));
   for (int64_t s = 0; s < in.sequences(); ++s) {
     const int64_t per_unit = ceil_div(strips_per_unit(in.sequence(s).queries), strips_per_task_);
     first_task_[s + 1] = first_task_[s] + per_unit * in.key_heads();
@@ -37,24 +38,30 @@ StripPlan::StripPlan(const AttentionInputs& in, Threads& threads)
 
 int64_t StripPlan::heads_per_strip(int64_t queries) const {
   if (group_ == 1 || queries == 0 || !treats_heads_alike(in_)) return 1;
-  return std::clamp<int64_t>(kStrip / queries, 1, group_);
+  return std::clamp<int64_t>(widest_ / queries, 1, group_);
 }
 
 int64_t StripPlan::strips_per_unit(int64_t queries) const {
-  return ceil_div(queries, kStrip) * ceil_div(group_, heads_per_strip(queries));
+  return ceil_div(queries, widest_) * ceil_div(group_, heads_per_strip(queries));
+}
+
+int64_t StripPlan::all_strips() const {
+  int64_t strips = 0;
+  for (int64_t s = 0; s < in_.sequences(); ++s) strips += strips_per_unit(in_.sequence(s).queries);
+  return strips * in_.key_heads();
 }
 
 // A unit's strips go by queries, then by head. Its last task comes first: under a causal rule that costs most.
-void StripPlan::describe(int64_t index, std::optional<StripTask>& described) const {
+const StripTask& StripPlan::describe(int64_t index, std::optional<StripTask>& room) const {
   const int64_t sequence = std::ranges::upper_bound(first_task_, index) - first_task_.begin() - 1;
   const int64_t per_unit = (first_task_[sequence + 1] - first_task_[sequence]) / in_.key_heads();
   index -= first_task_[sequence];
-  StripTask& task = described.emplace(in_, sequence, index / per_unit);
+  StripTask& task = room.emplace(in_, sequence, index / per_unit);
 
   const int64_t queries = task.unit.sequence.queries;
   const int64_t heads = heads_per_strip(queries);
   const int64_t vectors = ceil_div(queries, kLanes);
-  const int64_t cuts = ceil_div(queries, kStrip);
+  const int64_t cuts = ceil_div(queries, widest_);
   const int64_t per_cut = ceil_div(group_, heads);
   const int64_t place = per_unit - 1 - index % per_unit;
   const int64_t first = cuts * per_cut * place / per_unit;
@@ -69,6 +76,7 @@ void StripPlan::describe(int64_t index, std::optional<StripTask>& described) con
     task.tiles_of_strip[slot] = tiles_of(task, task.blocks[slot]);
     task.tiles = task.tiles.around(task.tiles_of_strip[slot]);
   }
+  return task;
 }
 
 Range StripPlan::tiles_of(const StripTask& task, const Block& block) const {
@@ -93,26 +101,23 @@ StripQueue::StripQueue(const AttentionArgs& args, const StripPlan& plan, Tasks& 
 const StripTask* StripQueue::take() {
   int64_t index = 0;
   if (!tasks_.take(index)) return nullptr;
-  if (!next_->has_value()) plan_.describe(index, *next_);
-  std::swap(present_, next_);
-  next_->reset();
-  return &present_->value();
+  present_ = next_ != nullptr ? std::exchange(next_, nullptr) : &describe(index);
+  return present_;
 }
 
 void StripQueue::look_past(int64_t tile) {
   if (!prefetches_) return;
   const AttentionInputs& in = args_.in;
-  const StripTask& task = present_->value();
+  const StripTask& task = *present_;
   lines_.clear();
   if (tile + 1 < task.tiles.end) {
     add_tile(task, tile + 1);
   } else {
     if (args_.output.present()) add_strips(task, args_.output);
     if (int64_t index = 0; tasks_.peek(index)) {
-      plan_.describe(index, *next_);
-      const StripTask& next = next_->value();
-      add_strips(next, in.query);
-      if (!next.tiles.empty()) add_tile(next, next.tiles.begin);
+      next_ = &describe(index);
+      add_strips(*next_, in.query);
+      if (!next_->tiles.empty()) add_tile(*next_, next_->tiles.begin);
     }
   }
   // A step of a product takes in about this many of a strip's keys times channels.

@@ -23,7 +23,7 @@ HWY_INLINE Rows whole_rows(Matrix from, int64_t rows, int64_t columns, float* sc
 }
 
 // result[row, column] = Σ a[row, step] · b[step, column]
-struct Factors {
+struct Operands {
   const float* a;
   int64_t a_row_stride;
   int64_t a_step_stride;
@@ -32,9 +32,9 @@ struct Factors {
   int64_t steps;
 };
 
-// Hands each vector of kRows x kVectors to `finish(row, column, sums)`, counted from the corner.
+// Calls `finish(for_each)`. `for_each(body)` calls `body(row, column, sums)` for each vector, counted from the corner.
 template <class Dot, int kRows, int kVectors, class Finish>
-HWY_INLINE void multiply_register_tile(Factors f, LineQueue& ahead, const Finish& finish) {
+HWY_INLINE void multiply_register_tile(Operands f, LineQueue& ahead, const Finish& finish) {
   Vec sums[kRows][kVectors];
   HWY_UNROLL(24)
   for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = zeros();
@@ -77,9 +77,9 @@ HWY_INLINE void multiply_keys(Rows keys, const float* queries, int64_t lanes, Ra
                               float* scores, const Finish& finish) {
   with_constant<kStripVectors>(lanes / kLanes, [&](auto vectors) ORTOPS_INLINE {
     for_each_height<kRegisters / 4, kKeyGroup>(span, [&](auto height, int64_t first) ORTOPS_INLINE {
-      const Factors factors{keys.data + first * keys.stride, keys.stride, 1, queries, kStrip, keys.columns};
+      const Operands operands{keys.data + first * keys.stride, keys.stride, 1, queries, kStrip, keys.columns};
       float* corner = scores + first * kStrip;
-      multiply_register_tile<Dot, height(), vectors()>(factors, ahead, [&](const auto& for_each) ORTOPS_INLINE {
+      multiply_register_tile<Dot, height(), vectors()>(operands, ahead, [&](const auto& for_each) ORTOPS_INLINE {
         for_each([&](int64_t key, int64_t lane, Vec sums)
                      ORTOPS_INLINE { store(finish(first + key, lane, sums), corner + key * kStrip + lane); });
       });
@@ -100,14 +100,14 @@ HWY_INLINE void multiply_values(const Strip& strip, const float* weights, Rows v
       constexpr int kMost = std::min<int>(12, kRegisters * 3 / 4 / vectors());
       const Range queries{0, strip.block.rows()};
       for_each_height<kMost, kMost % 4 == 0 ? 4 : 2>(queries, [&](auto height, int64_t first) ORTOPS_INLINE {
-        const Factors factors{weights + steps.begin * kStrip + first,
-                              1,
-                              kStrip,
-                              values.data + steps.begin * values.stride + column,
-                              values.stride,
-                              steps.size()};
+        const Operands operands{weights + steps.begin * kStrip + first,
+                                1,
+                                kStrip,
+                                values.data + steps.begin * values.stride + column,
+                                values.stride,
+                                steps.size()};
         float* corner = strip.output + first * stride + column;
-        multiply_register_tile<Dot, height(), vectors()>(factors, ahead, [&](const auto& for_each) ORTOPS_INLINE {
+        multiply_register_tile<Dot, height(), vectors()>(operands, ahead, [&](const auto& for_each) ORTOPS_INLINE {
           if (strip.has_output) {
             for_each([&](int64_t row, int64_t c, Vec sums) ORTOPS_INLINE {
               float* to = corner + row * stride + c;

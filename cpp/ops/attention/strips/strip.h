@@ -20,7 +20,6 @@ struct Strip {
       : block(rows),
         lanes(round_up(rows.rows(), kLanes)),
         stride(round_up(in.value_width(), kLanes)),
-        has_output(false),
         maxima(memory),
         sums(maxima + kStrip),
         decays(sums + kStrip),
@@ -35,7 +34,7 @@ struct Strip {
   Block block;
   int64_t lanes;
   int64_t stride;  // of the output
-  bool has_output;
+  bool has_output = false;
   float* maxima;
   float* sums;     // Σ exp(score - maximum)
   float* decays;   // what the last tile's new maxima leave of all that came before
