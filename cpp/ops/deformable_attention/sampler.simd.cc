@@ -42,8 +42,10 @@ ValuePacking::ValuePacking(const DeformableInputs& in) : in_(in) {
       (in.value.strides[3] == 1 || in.channels() == 1) && in.value.strides[1] * element <= UINT32_MAX;
   const bool adjacent = in.value.strides[1] == in.channels();
   if (addressable && (adjacent || !packing_pays(in))) return;
+  // A load that straddles two cache lines costs more than the padding that avoids it, even if its last lanes are off.
+  stride_ = packing_pays(in) && in.channels() > kLanes ? round_up(row, kLanes * element) : row;
   // Rows start on a cache line where that costs little.
-  stride_ = round_up(row, kCacheLine) - row <= row / 8 ? round_up(row, kCacheLine) : row;
+  if (round_up(row, kCacheLine) - row <= row / 8) stride_ = round_up(row, kCacheLine);
 }
 
 void ValuePacking::pack(int64_t batch, int64_t head, int64_t first_pixel, int64_t pixels, std::byte* copy) const {
