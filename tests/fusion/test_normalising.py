@@ -229,3 +229,25 @@ def test_a_gelu_that_no_layer_takes_stays_one_node_at_an_old_opset():
     fused, _ = ortops.fuse(model, precision="int8")
     assert [node.op_type for node in fused.graph.node] == ["FastGelu"]
     _assert_alike(model, fused)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_weights_in_blocks_stay_and_the_report_says_so(bits):
+    body = f"y = ms.MatMulNBits<K=32, N=32, bits={bits}, block_size=32>(x, w, scales)"
+    model = vendor_graph(body, w=levels(32, 1, 4 * bits, dtype=np.uint8), scales=(32,))
+    fused, report = ortops.fuse(model, precision="int8")
+    assert vendor_operators(fused) == ["MatMulNBits"]
+    assert any(note.startswith("Kept 1 x MatMulNBits, because") for note in report.notes)
+    _assert_alike(model, fused)
+
+
+def test_an_optimised_file_whose_opset_is_older_than_its_norm():
+    """ONNX Runtime has had `LayerNormalization` in the standard domain since before opset 17."""
+    body = """normal = LayerNormalization<axis=-1, epsilon=0.1>(x, gain, shift)
+        y = ms.Attention<num_heads=2>(normal, w, b)"""
+    model = vendor_graph(body, opset=14, w=(32, 96), b=(96,), **VECTORS)
+    fused, report = ortops.fuse(model, precision="float32")
+    onnx.checker.check_model(fused)
+    assert [node.op_type for node in fused.graph.node if node.domain == "ortops"] == ["QueryKeyValue", "Attention"]
+    assert "LayerNormalization" not in {node.op_type for node in fused.graph.node}, str(report)
+    _assert_alike(model, fused)

@@ -5,6 +5,8 @@ Each spelling is on trial: `fold_back` restores those that no pass in between ha
 
 from __future__ import annotations
 
+from collections import Counter
+
 import onnx_ir as ir
 
 from ortops._fusion.editing.editor import Editor, NearMissError
@@ -27,7 +29,7 @@ def normalise(model: ir.Model, options: Options) -> Report:
 def normalise_layers(model: ir.Model, options: Options) -> Report:
     """What the nodes for linear layers can take over. A model in which nothing fused stays as it is."""
     if options.precision is not None:
-        return _spell_out(model, {**norms.RULES, **activations.RULES, **products.OF_WEIGHTS})
+        return _spell_out(model, {**norms.RULES, **activations.RULES, **products.OF_WEIGHTS}) + _kept_in_blocks(model)
     return _spell_out(model, norms.FASTER_IN_PARTS) if any(our_nodes(model)) else Report()
 
 
@@ -41,6 +43,12 @@ def fold_back(model: ir.Model, _: Options) -> Report:
             folding.apply(editor)
         editor.finish()
     return Report(notes=tuple(sorted(notes)))
+
+
+def _kept_in_blocks(model: ir.Model) -> Report:
+    counts = Counter(node.op_type for node in model.graph.all_nodes() if op_of(node) in products.IN_BLOCKS)
+    reason = "because weights that are quantized in blocks would gain nothing from being rounded again"
+    return Report(notes=tuple(f"Kept {count} x {name}, {reason}." for name, count in counts.items()))
 
 
 def _spell_out(model: ir.Model, rules: Rules) -> Report:
