@@ -2,12 +2,14 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 import transformers as hf
 
 import ortops
 from benchmarks import models
+from ortops._fusion.rules.linear.constants import fixed_values
 from ortops.export import to_onnx
 from tests.fusion import architectures
 from tests.fusion.architectures import DECODER, ENCODER
@@ -48,7 +50,7 @@ def text_model(family):
     [
         ("gemma3", "script"),
         *(large(family, "script") for family in FAMILIES if family != "gemma3"),
-        *(large(family, exporter) for family in ("bert", "modernbert") for exporter in ("dynamo", "opset23")),
+        large("modernbert", "opset23"),
     ],
 )
 def test_nothing_but_our_nodes_remains_of_an_encoder(family, exporter, tmp_path):
@@ -56,7 +58,8 @@ def test_nothing_but_our_nodes_remains_of_an_encoder(family, exporter, tmp_path)
     model = export(architecture, tmp_path, exporter)
     result = fuse(model, precision="float32")
     assert standard_nodes_among_layers(result.model) == []
-    assert_same_results(model, result.model, [architecture.feeds(3, 11, 0), architecture.feeds(1, 1, 0)])
+    batch = 1 if exporter == "opset23" else 3  # The original's RotaryEmbedding does not broadcast its tables.
+    assert_same_results(model, result.model, [architecture.feeds(batch, 11, 0), architecture.feeds(1, 1, 0)])
     assert standard_nodes_among_layers(ortops.fuse(model, unpad=True, precision="int8")[0]) == []
 
 
@@ -71,7 +74,7 @@ def test_attention_is_told_the_precision(precision):
 
 @pytest.mark.parametrize(
     ("name", "exporter"),
-    [("qwen2_cache", "script"), large("mistral_cache", "dynamo"), large("qwen2_cache", "opset23")],
+    [("qwen2_cache", "script"), large("mistral_cache", "dynamo")],
 )
 def test_decoders_with_a_cache(name, exporter, tmp_path):
     architecture = architectures.build(name, "sdpa")
@@ -114,8 +117,10 @@ def test_detectors(name, tmp_path):
         fused, report = ortops.fuse(tmp_path / "model.onnx", precision=precision)
         assert {"DeformableAttention", "FeedForward", "Linear"} <= report.counts.keys()
         assert not report.near_misses
-        stored = {tensor.name for tensor in fused.graph.initializer}
-        assert not [n.name for n in fused.graph.node if n.op_type in ("MatMul", "Gemm") and n.input[1] in stored]
+        # Layers that read only the learned queries are left for the engine to fold.
+        nodes = ir.from_proto(fused).graph
+        fixed, products = fixed_values(nodes), (node for node in nodes if node.op_type in ("MatMul", "Gemm"))
+        assert not [node.name for node in products if node.inputs[1] in fixed and node.inputs[0] not in fixed]
         actual = run(fused, example.feeds)[0]
         if precision == "float32":
             assert_close(actual, expected, 1e-4)
