@@ -89,16 +89,19 @@ def assert_same_where_real(original, fused, all_feeds, tolerance=2e-5):
                 np.testing.assert_allclose(actual, expected, rtol=0, atol=atol)
 
 
-def rows_of_products(model, given):
-    """How many rows each product with a stored matrix computes in a run."""
+def values_of(model, names, given):
     probe = onnx.load_from_string(model.SerializeToString())
-    stored = {tensor.name for tensor in probe.graph.initializer}
-    kinds = ("MatMul", "Gemm", "MatMulInteger")
-    names = [node.output[0] for node in probe.graph.node if node.op_type in kinds and node.input[1] in stored]
     probe.graph.output.extend(
         onnx.ValueInfoProto(name=name) for name in {*names} - {v.name for v in probe.graph.output}
     )
-    return [array.size // array.shape[-1] for array in session(probe, ortops.InferenceSession).run(names, given)]
+    return session(probe, ortops.InferenceSession).run(names, given)
+
+
+def rows_of_products(model, given):
+    """How many rows each product with a stored matrix computes in a run."""
+    stored, kinds = {tensor.name for tensor in model.graph.initializer}, ("MatMul", "Gemm", "MatMulInteger")
+    names = [node.output[0] for node in model.graph.node if node.op_type in kinds and node.input[1] in stored]
+    return [array.size // array.shape[-1] for array in values_of(model, names, given)]
 
 
 def unpads(model, all_feeds=None, attentions=2, tolerance=2e-5):

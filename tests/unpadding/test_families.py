@@ -9,7 +9,7 @@ import pytest
 from ortops._options import Options, recorded_options
 from tests.fusion.graphs import fuse
 from tests.unpadding import families
-from tests.unpadding.encoders import assert_same_where_real, obstacles, rows_of_products, unpads
+from tests.unpadding.encoders import assert_same_where_real, obstacles, rows_of_products, unpads, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -70,7 +70,9 @@ def test_options_combine_on_a_file_fused_earlier(steps, exported):
     asked = Options(**steps[0], **steps[1])
     operators = [node.op_type for node in fused.graph.node]
     assert recorded_options({entry.key: entry.value for entry in fused.metadata_props}) == asked
-    assert (operators.count("UnpaddedAttention"), operators.count("Repad")) == (2, 1)
+    assert operators.count("UnpaddedAttention") == 2
+    repadded = [node.output[0] for node in fused.graph.node if node.op_type == "Repad"]
+    assert {array.shape[1] for array in values_of(fused, repadded, BATCHES[0])} == {1}
     assert ("MatMul" in operators) == (asked.precision is None)
     assert_same_where_real(model, fused, BATCHES, 1e-4)
 

@@ -1,9 +1,11 @@
 """What reads padded positions keeps its answer: it needs nothing, gets the tokens it reads, or stops the packing."""
 
 import numpy as np
+import onnx
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
-from tests.fusion.graphs import assert_same_results, fuse
+from tests.fusion.graphs import assert_same_results, fuse, session
 from tests.unpadding.encoders import (
     FILLED,
     SIZES,
@@ -15,6 +17,7 @@ from tests.unpadding.encoders import (
     model_of,
     obstacles,
     rows_of_products,
+    sessions,
     unpads,
 )
 
@@ -31,6 +34,18 @@ def test_products_run_on_the_real_tokens_only():
     assert not {"Shape", "Range"} & set(result.operators)
     assert "Unpadded 26 nodes by mask, from e to y." in str(result.report)
     assert "Padded positions of y are now zeros." in str(result.report)
+
+
+def test_dynamic_quantization_sees_the_real_tokens_only(tmp_path):
+    """So one sequence gives what the original gives with its padding cut off."""
+    quantize_dynamic(encoder(mask=added("minus_1e4")), tmp_path / "model.onnx")
+    model, given = onnx.load(tmp_path / "model.onnx"), feeds(1, 9)
+    result, count = fuse(model, unpad=True), given["mask"].sum()
+    assert "DynamicQuantizeLinear no longer sees the padding" in str(result.report)
+    assert rows_of_products(result.model, given) == [count] * 8
+    (expected,) = session(model).run(None, {name: array[:, :count] for name, array in given.items()})
+    for candidate in sessions(result.model):
+        np.testing.assert_allclose(candidate.run(None, given)[0][:, :count], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
