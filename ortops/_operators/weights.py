@@ -59,7 +59,7 @@ def unpack(stored: NDArray[Any], scale: NDArray[Any] | float, depth: int, column
     for first, end in _steps(stored.shape):
         part = stored[first:end].swapaxes(1, 2).astype(np.float32, order="C")
         if stored.dtype == np.int8:
-            part = part.reshape(-1, ROTATED) @ _ROTATION.T
+            part = np.asarray(part.reshape(-1, ROTATED) @ _ROTATION.T, np.float32)
         rows[first * panel : end * panel] = part.reshape((end - first) * panel, groups * group)[:, :depth]
     weight = rows[:columns].T
     weight *= scale

@@ -94,7 +94,7 @@ class Symbols:
                     return
 
     def _depends_on(self, size: Dim, symbol: Dim) -> bool:
-        waiting, seen = [size], set()
+        waiting, seen = [size], set[Dim]()
         while waiting:
             fresh = set(dims.symbols_of(waiting.pop())) - seen
             seen |= fresh
