@@ -125,10 +125,10 @@ def test_two_calls_of_a_function_give_different_sizes():
     assert_same_results(model, fuse(model).model, [feeds])
 
 
-def test_attention_with_sinks_is_a_near_miss():
+def test_sinks_that_differ_within_a_head_are_a_near_miss():
     body = f"{PRODUCT} all = Concat<axis=3>(s, sinks) p = Softmax<axis=3>(all) some = Slice(p, v0, last, v3)"
     model = graph(f"{body} y = MatMul(some, v)", f"{QKV}, float[B,2,S,1] sinks", last=[-1])
-    assert is_left_alone(model) == ["its scores pass through Concat"]
+    assert is_left_alone(model) == ["its sinks differ within a head"]
 
 
 def test_functions_stay_where_nothing_is_fused():

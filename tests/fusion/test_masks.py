@@ -95,11 +95,12 @@ def test_a_mild_constant_keeps_its_meaning():
     assert "dense bias" in fires(masked("shown = LessOrEqual(j, i)", hide("minus_2", "add"))).absorbed
 
 
-def test_a_sum_that_keeps_the_scores_is_a_rule_only_where_no_row_is_fully_hidden():
+def test_a_sum_that_keeps_the_scores_is_a_rule_also_where_rows_are_fully_hidden():
     hiding = hide("minus_1e4", "add")
     assert "causal" in fires(masked("shown = LessOrEqual(j, i)", hiding)).absorbed
     # Near 1e4, float32 has steps of 1e-3.
-    assert "dense bias" in fires(masked(f"{CAUSAL} shown = And(causal, is_real)", hiding), tolerance=2e-3).absorbed
+    result = fires(masked(f"{CAUSAL} shown = And(causal, is_real)", hiding), tolerance=2e-3)
+    assert (result.absorbed, result.attributes["faint_band"]) == ({"transposes", "causal", "bias"}, 1)
 
 
 def test_a_clamp_at_the_lowest_float_levels_two_masks():
@@ -192,8 +193,8 @@ def test_a_square_mask_is_broadcast_over_the_cache_for_one_query(rule, absorbed)
     [
         ("LessOrEqual(rows, i)", "zero", {"causal", "padding"}),
         ("Less(rows, i)", "zero", {"window", "padding"}),
-        ("Equal(rows, i)", "zero", {"dense bias"}),
-        ("LessOrEqual(rows, i)", "minus_2", {"dense bias"}),
+        ("Equal(rows, i)", "zero", {"dense bias", "padding"}),
+        ("LessOrEqual(rows, i)", "minus_2", {"dense bias", "padding"}),
     ],
 )
 def test_a_triangle_behind_a_block_for_the_cache(rule, block, absorbed):

@@ -17,10 +17,11 @@ NAMES_ITS_CAUSE = re.compile(r"ortops check: \w+|(Attention|SoftmaxDropout): .*:
 
 
 def _as_it_is(model, kind=onnxruntime.InferenceSession):
-    """The optimiser is off, because it does trust axis names."""
+    """The optimiser and the reuse of buffers are off, because they do trust axis names."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_reuse = False
     return kind(model.SerializeToString(), options)
 
 
