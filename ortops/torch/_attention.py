@@ -101,7 +101,7 @@ def attention(
     True in a bool mask means visible, and a row with nothing visible gives zeros. Key and value may have fewer heads
     than the query, whatever `enable_gqa` says. docs/attention.md describes the other arguments.
     """
-    is_drop_in = window is cu_seqlens_q is cu_seqlens_k is alibi_slopes is sinks is softcap is seed is None
+    is_drop_in = window is cu_seqlens_q is cu_seqlens_k is alibi_slopes is sinks is None and softcap is seed is None
     if precision not in ("float32", "bfloat16"):
         raise ValueError(f"{_NAME}: precision: expected 'float32' or 'bfloat16', got {precision!r}")
     is_exact = precision == "float32"

@@ -188,7 +188,8 @@ class Operator:
     ) -> None:
         """Give the first output a gradient. The other outputs have none."""
         if isinstance(rule, Gradient):
-            rule, shortcut = rule.rule, rule.shortcut(self)
+            shortcut = rule.shortcut(self)
+            rule = rule.rule
         names, attribute_names = self._inputs, tuple(self.signature.attributes)
         is_saved = [name not in unsaved for name in names]
         saved = [*itertools.compress(names, is_saved)]
