@@ -16,7 +16,7 @@ from ortops._fusion.graph.nodes import is_used, op_of, operands
 from ortops._fusion.graph.views import View
 from ortops._fusion.masks.bands import Band, Frame
 from ortops._fusion.masks.filters import ScoreChange, possible_values
-from ortops._fusion.masks.masking import SWALLOWS, Masking, resolve
+from ortops._fusion.masks.masking import Masking, resolve
 from ortops._fusion.masks.terms import BATCH, HEAD, KEY, QUERY, Term
 from ortops._fusion.passes.unpadding.layouts import Layout, Place, on_axes, shape_of
 from ortops._fusion.passes.unpadding.padding import PADDED, REAL, Mask, MaskReader
@@ -24,6 +24,7 @@ from ortops._fusion.passes.unpadding.reads import Tokens
 from ortops._operators.attention import ATTENTION, FAINT_ATTENTION, OPEN
 from ortops._operators.bodies import attributes_of, why_library_is_needed
 from ortops._operators.signature import DOMAIN
+from ortops._operators.softmax_dropout import SWALLOWS
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ def spread_back(
         else:
             found = input_layouts(facts, node, layout)
         for value, own in zip(node.inputs, found or (), strict=False):
-            if value in varying and own.has_tokens and bool(own.batch) == bool(layout.batch):
+            if value is not None and value in varying and own.has_tokens and bool(own.batch) == bool(layout.batch):
                 layouts.setdefault(value, own)
 
 

@@ -313,12 +313,13 @@ class Planner:
             is_blind = blind != NO_TOKENS
         plan.steps[attention.node] = PackedAttention(attention, queries, keys, is_blind)
         wanted: dict[ir.Value, Need] = {}
-        for name, tokens in zip(_OPERANDS, (queries, *[keys and REAL_TOKENS] * 2), strict=True):
+        of_keys = REAL_TOKENS if keys else None
+        for name, tokens in zip(_OPERANDS, (queries, of_keys, of_keys), strict=True):
             own = {layouts[name]: tokens} if tokens else {}
             wanted[inputs[name]] = _either(own, wanted.get(inputs[name], own))
         shape = shape_of(self._facts, inputs["bias"]) or ()
         if inputs["bias"] in self._masks.activations and len(shape) == 4:
-            sides = {2: queries, 3: keys and REAL_TOKENS}
+            sides = {2: queries, 3: of_keys}
             found = {on_axes(shape, 0, axis): tokens for axis, tokens in sides.items() if tokens}
             has_batch = bool(layouts["key"].batch)
             wanted[inputs["bias"]] = {own: t for own, t in found.items() if own.token and bool(own.batch) == has_batch}

@@ -124,8 +124,9 @@ class _Pruner(Copier):
         if held == tokens:
             return source
         assert layout.token is not None
-        if split.axes.count(layout.token.axis) == 1:
-            return g.once((value, layout, tokens), lambda: self._cut(source, layout.token.axis, tokens))
+        axis = layout.token.axis
+        if split.axes.count(axis) == 1:
+            return g.once((value, layout, tokens), lambda: self._cut(source, axis, tokens))
         batch, length = layout.batch.size if layout.batch else 1, held.first + held.last if held else layout.token.size
         short = self._cut(g.reshape(source, split.split(batch, length)), split.token, tokens)
         return g.reshape(short, split.joined(batch, tokens.first + tokens.last))

@@ -88,7 +88,7 @@ def is_pick(facts: Facts, node: ir.Node, layout: Layout) -> bool:
     is_leading = token == Place(1, shape[1:2][0]) and shape[0] == (batch.size if batch else 1) if shape[1:] else False
     if not is_leading or not indices or (batch and batch.axis):
         return False
-    return axis == 1 if op == "GatherElements" else indices[-1] + attribute(node, "batch_dims", 0) == 2
+    return bool(axis == 1 if op == "GatherElements" else indices[-1] + attribute(node, "batch_dims", 0) == 2)
 
 
 def picked(g: Edit, node: ir.Node, layout: Layout, places: ir.Value) -> ir.Value:
