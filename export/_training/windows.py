@@ -25,17 +25,18 @@ aten = torch.ops.aten
 
 def translations() -> dict[Any, Callable[..., Any]]:
     symbolics: dict[Any, Callable[..., Any]] = {aten.convolution_backward.default: _convolution_backward}
+    pools: dict[str, Callable[..., Any]] = {
+        "avg_pool{}d": _average_pool,
+        "avg_pool{}d_backward": _average_pool_backward,
+        "_adaptive_avg_pool{}d": _adaptive_average_pool,
+        "_adaptive_avg_pool{}d_backward": _adaptive_average_pool_backward,
+        "max_pool{}d_with_indices": _max_pool,
+        "max_pool{}d_with_indices_backward": _max_pool_backward,
+        "adaptive_max_pool{}d": _adaptive_max_pool,
+        "adaptive_max_pool{}d_backward": _max_pool_backward,
+    }
     for axes in (2, 3):
-        for name, symbolic in {
-            "avg_pool{}d": _average_pool,
-            "avg_pool{}d_backward": _average_pool_backward,
-            "_adaptive_avg_pool{}d": _adaptive_average_pool,
-            "_adaptive_avg_pool{}d_backward": _adaptive_average_pool_backward,
-            "max_pool{}d_with_indices": _max_pool,
-            "max_pool{}d_with_indices_backward": _max_pool_backward,
-            "adaptive_max_pool{}d": _adaptive_max_pool,
-            "adaptive_max_pool{}d_backward": _max_pool_backward,
-        }.items():
+        for name, symbolic in pools.items():
             symbolics[getattr(aten, name.format(axes)).default] = functools.partial(symbolic, axes)
     return {op: _dynamo.translation(symbolic) for op, symbolic in symbolics.items()}
 
@@ -161,7 +162,7 @@ def _as_matrix(g: Builder, tensor: ir.Value, axis: int) -> ir.Value:
 def _planes(g: Builder, tensor: ir.Value, axes: int) -> ir.Value:
     """[planes, 1, *spatial], with or without a batch axis."""
     planes = g.Reshape(tensor, g.Concat([-1, 1], g.Shape(tensor, start=-axes), axis=0))
-    planes.dtype = tensor.dtype
+    planes.type = tensor.type
     return planes
 
 

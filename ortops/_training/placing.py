@@ -185,7 +185,7 @@ def _check_complete(weights: Sequence[Weight], strict: bool) -> None:
 def _check_not_merged(weights: Sequence[Weight], is_optimized: bool) -> None:
     """An exporter keeps one of several equal initializers, whether they are weights or constants of the graph."""
     missing = sorted(filter(_is_missing, weights), key=lambda weight: weight.is_trained)  # so a trained one wins
-    absent = {weight.fingerprint: weight for weight in missing if weight.fingerprint}
+    absent: dict[str | None, Weight] = {weight.fingerprint: weight for weight in missing if weight.fingerprint}
     for weight in weights:
         for value in _unwritten(weight):
             is_overused, twin = len(_readers(value)) > weight.reads, absent.get(weight.fingerprint)

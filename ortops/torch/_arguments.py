@@ -104,8 +104,9 @@ def draw_seed() -> Tensor:
     parts = torch.randint(0, 2**21, (3,), device="cpu")
     is_ordinary = _eager.is_ordinary([parts])
     low, middle, high = parts.tolist() if is_ordinary else parts.unbind()
-    seed = low + middle * 2**21 + high * 2**42
-    return torch.scalar_tensor(seed, dtype=torch.int64, device="cpu") if is_ordinary else seed
+    seed: Any = low + middle * 2**21 + high * 2**42
+    drawn: Tensor = torch.scalar_tensor(seed, dtype=torch.int64, device="cpu") if is_ordinary else seed
+    return drawn
 
 
 def randomness(operator: str, p: float, seed: int | Tensor | None, offset: int) -> dict[str, Any]:

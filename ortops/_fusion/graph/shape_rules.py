@@ -21,7 +21,8 @@ from ortops._fusion.graph.nodes import (
 )
 from ortops._fusion.graph.products import FUSED_PRODUCTS, equation_of
 from ortops._fusion.graph.symbols import FLOOR_DIVISION, SLICE
-from ortops._operators import FAINT_ATTENTION, SOFTMAX_DROPOUT, output_shapes
+from ortops._operators import SOFTMAX_DROPOUT, output_shapes
+from ortops._operators.attention import FAINT_ATTENTION
 from ortops._operators.bodies import attributes_of
 from ortops._operators.signature import DOMAIN
 
