@@ -73,6 +73,8 @@ case $kind in
     build_for aarch64
     echo "As Cortex-A53:"
     qemu-aarch64 -cpu cortex-a53 "$folder/native_tests" "$depth"
+    echo "As Neoverse N1, which has dot products:"
+    for family in linear feed_forward; do qemu-aarch64 -cpu neoverse-n1 "$folder/native_tests" "$depth" $family; done
     ;;
   *) fail "Unknown kind of build: $kind" ;;
 esac

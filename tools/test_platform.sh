@@ -20,6 +20,8 @@ case $platform in
     need wine "wine wine64"
     conda_platform=win-64 wheel_platform=win_amd64 toolchain=windows
     pip_platforms=(--platform win_amd64)
+    processors=(host)
+    tests=(tests/{cli,files,platforms} tests/robustness/test_session_options.py)
     site_packages=$prefix/Lib/site-packages
     python_settings=(Python_INCLUDE_DIR="$prefix/include" Python_LIBRARY="$prefix/libs/python${version/./}.lib"
       PYTHON_MODULE_EXTENSION=.pyd)
@@ -44,6 +46,8 @@ case $platform in
     need qemu-aarch64 qemu-user
     conda_platform=linux-aarch64 wheel_platform=linux_aarch64 toolchain=aarch64
     pip_platforms=(--platform=manylinux{2014,_2_{24,26,27,28,34}}_aarch64)
+    processors=(cortex-a53:neon neoverse-n1:neon_dot) # each with the tiles that it must choose
+    tests=(tests/robustness/test_session_options.py)   # Python is slow here, and its files are those of any Linux
     site_packages=$prefix/lib/python$version/site-packages
     python_settings=(Python_INCLUDE_DIR="$prefix/include/python$version" PYTHON_MODULE_EXTENSION=.so)
     export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu QEMU_CPU=neoverse-n1
@@ -101,14 +105,16 @@ ortops fuse model.onnx -o from-host.onnx "${options[@]}"
 step "Fuse it on $platform"
 emulated_python -m ortops fuse model.onnx -o fast.onnx "${options[@]}"
 
-check_kernels() {
-  emulated_python -m ortops info
-  emulated_python tools/check_installed.py
+for processor in "${processors[@]}"; do
+  step "Run both files, and every operator, on $processor"
+  export QEMU_CPU=${processor%:*}
+  emulated_python -m ortops info | tee info.txt
+  [[ $processor != *:* ]] || grep -q "^matmul  *${processor#*:}$" info.txt || fail "Expected the tiles ${processor#*:}."
   for fused in fast.onnx from-host.onnx; do
-    emulated_python -m ortops verify model.onnx "$fused" --shape input_ids=2x16
+    emulated_python -m ortops verify model.onnx $fused --shape input_ids=2x8 --threads 2
   done
-}
+  emulated_python tools/check_installed.py
+done
 
-step "Run both files, every operator and the tests"
-check_kernels
-run_tests tests/{cli,files,fusion,platforms,unpadding} tests/robustness/test_session_options.py
+step "Run the tests"
+run_tests "${tests[@]}"

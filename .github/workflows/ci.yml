@@ -34,7 +34,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - if: matrix.target == 'emulate'
-        run: sudo apt-get update && sudo apt-get install -y qemu-user g++-aarch64-linux-gnu mmdebstrap debian-archive-keyring
+        run: sudo apt-get update && sudo apt-get install -y qemu-user g++-aarch64-linux-gnu
       - run: make ${{ matrix.target }}
 
   install:
