@@ -202,7 +202,8 @@ class Edit(Builder):
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
         """A new weight. Unlike a `Constant`, tools that quantize a file see it."""
-        self.initializers.append(ir.Value(const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape))
+        shape = ir.Shape(tensor.shape.numpy())
+        self.initializers.append(ir.Value(const_value=tensor, type=ir.TensorType(tensor.dtype), shape=shape))
         return self.initializers[-1]
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -106,7 +106,7 @@ def computes_the_same(a: ir.Value, b: ir.Value) -> bool:
 
     @functools.cache
     def visit(a: ir.Value | None, b: ir.Value | None) -> bool:
-        left, right = a and a.producer(), b and b.producer()
+        left, right = (None if value is None else value.producer() for value in (a, b))
         if a is b or left is None or right is None:
             return a is b
         outlines = [(node.op_type, len(node.inputs), str(dict(node.attributes))) for node in (left, right)]

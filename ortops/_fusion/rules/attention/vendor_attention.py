@@ -29,7 +29,7 @@ _ABSENT = {"do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer
 def fuse_attention(editor: Editor, node: ir.Node) -> None:
     with editor.attempt("Attention", node) as g:
         _check_no_cache(node, past=4)
-        check_modelled(node, 6, read=(*_COMMON, "qkv_hidden_sizes"), **_ABSENT)
+        check_modelled(node, 6, outputs=(0,), read=(*_COMMON, "qkv_hidden_sizes"), **_ABSENT)
         spans = _projection_spans(g, node)
         products = [g.MatMul(operand(node), _columns(g, operand(node, 1), span)) for span in spans]
         tensors = [_heads(g, node, *pair, bias=2) for pair in zip(products, spans, strict=True)]
@@ -39,7 +39,7 @@ def fuse_attention(editor: Editor, node: ir.Node) -> None:
 def fuse_quantized(editor: Editor, node: ir.Node) -> None:
     with editor.attempt("Attention", node) as g:
         _check_no_cache(node, past=8)
-        check_modelled(node, 8, read=_COMMON, **_ABSENT)
+        check_modelled(node, 8, outputs=(0,), read=_COMMON, **_ABSENT)
         tensors = []
         for span in _projection_spans(g, node):
             weight, bias, scale = (_columns(g, operand(node, index), span) for index in (1, 2, 4))
@@ -53,7 +53,8 @@ def fuse_quantized(editor: Editor, node: ir.Node) -> None:
 def fuse_multi_head(editor: Editor, node: ir.Node) -> None:
     with editor.attempt("Attention", node) as g:
         check_modelled(node, 8, outputs=range(3), read=_COMMON)
-        shapes = [value and g.facts.shape(value) for value in (optional_input(node, index) for index in range(3))]
+        given = (optional_input(node, index) for index in range(3))
+        shapes = [None if value is None else g.facts.shape(value) for value in given]
         if [len(shape or ()) for shape in shapes] not in ([3, 3, 3], [3, 4, 4]):
             raise NearMissError("its queries, keys and values are packed into one input, or their rank is unknown")
         widths = [_width(shape or ()) for shape in shapes]

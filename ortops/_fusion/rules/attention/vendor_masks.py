@@ -50,7 +50,7 @@ def read(
             key = ("causal penalty", added, past if cached is None else cached, *sizes)
             padding = added or 0.0
             added = g.once(key, lambda: g.Where(_not_future(g, found, past, is_aligned), padding, _LOWEST))
-    terms = [added and term_of(g, reader, added, found), bias_term]
+    terms = [None if added is None else term_of(g, reader, added, found), bias_term]
     found.steps += [ScoreChange(term) for term in terms if term is not None]
 
 
