@@ -55,7 +55,7 @@ HWY_INLINE void add_product() {
 template <bool kIsInteger>
 class Pending {
  public:
-  explicit Pending(const Block& block) : block_(block) {}
+  explicit Pending(const TileBlock& block) : block_(block) {}
 
   template <int kRow, int kPanel>
   HWY_INLINE void take() {
@@ -90,7 +90,7 @@ class Pending {
 
  private:
   HWY_ALIGN_MAX float sums_[kSpan * kRows][kSpan * kPanelColumns];
-  const Block& block_;
+  const TileBlock& block_;
   int64_t first_row_ = 0;
   int64_t row_ = 0;
   int64_t end_ = 0;
@@ -99,7 +99,7 @@ class Pending {
 };
 
 template <bool kIsInteger>
-void multiply_in_tiles(const Block& block) {
+void multiply_in_tiles(const TileBlock& block) {
   const Chunk& weights = block.weights;
   const int64_t steps = weights.lines / kLinesPerBlock;
   const int64_t all_steps = ceil_div(block.panels, kSpan) * ceil_div(block.rows, kSpan * kRows) * steps;

@@ -140,7 +140,7 @@ void Factors::multiply(int64_t rows, const Patch& patch, float* sums, bool accum
     if (!follows_depth || ends_strip) column = ends_segment ? 0 : column + kStripColumns;
     return !(ends_strip && ends_segment);
   };
-  Block block{.rows = rows, .ahead = chunk_of(patch, step, 0, 0), .errands = &errands};
+  TileBlock block{.rows = rows, .ahead = chunk_of(patch, step, 0, 0), .errands = &errands};
   for (bool goes_on = true; goes_on;) {
     block.factors = &encoded_[segment * capacity_ * row_bytes(tile_.encoding)];
     block.row_scales = &scales_[segment * capacity_];

@@ -52,7 +52,7 @@ class Ahead {
 
 // `weights` starts at `panel`. With kIsSplit its lines are already in parts. `ahead` steps once per kLinesPerStep.
 template <class Dot, int kRows, int kPanels, int kLinesPerStep = 1, bool kIsSplit = false>
-HWY_NOINLINE void multiply_tile(const Block& block, int64_t first_row, int64_t panel, const Chunk& weights,
+HWY_NOINLINE void multiply_tile(const TileBlock& block, int64_t first_row, int64_t panel, const Chunk& weights,
                                 Ahead& shared_ahead) {
   constexpr int kVectors = kPanels * kVectorsPerLine;
   constexpr int64_t kRowBytes = row_bytes(Dot::kEncoding);
@@ -132,7 +132,7 @@ HWY_NOINLINE void multiply_tile(const Block& block, int64_t first_row, int64_t p
 
 // Whole tiles, on weights that are split into their parts once for all.
 template <class Dot>
-HWY_INLINE void multiply_many_rows(const Block& block, int64_t rows, int64_t panel, Chunk weights) {
+HWY_INLINE void multiply_many_rows(const TileBlock& block, int64_t rows, int64_t panel, Chunk weights) {
   constexpr bool kIsSplit = Dot::kParts > 1;
   constexpr int64_t kSplitBytes = Dot::kLines * Dot::kParts * kLineBytes;
   HWY_ALIGN_MAX std::byte split[kIsSplit ? kTilePanels * kSplitBytes : 1];
@@ -156,7 +156,7 @@ HWY_INLINE void multiply_many_rows(const Block& block, int64_t rows, int64_t pan
 }
 
 template <class Dot, int kPanels>
-HWY_INLINE void multiply_panels(const Block& block, int64_t panel) {
+HWY_INLINE void multiply_panels(const TileBlock& block, int64_t panel) {
   Chunk weights = block.weights;
   weights.data += panel * weights.panel_stride;
   const bool are_many = kPanels == kTilePanels && block.rows >= kManyTiles * kTileRows;
@@ -172,7 +172,7 @@ HWY_INLINE void multiply_panels(const Block& block, int64_t panel) {
 }
 
 template <class Dot>
-void multiply_block(const Block& block) {
+void multiply_block(const TileBlock& block) {
   if (block.panels == kTilePanels) return multiply_panels<Dot, kTilePanels>(block, 0);
   for (int64_t panel = 0; panel < block.panels; ++panel) multiply_panels<Dot, 1>(block, panel);
 }

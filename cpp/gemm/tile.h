@@ -27,7 +27,7 @@ enum class Encoding : uint8_t {
 inline constexpr int64_t kSegmentBytes = kSegmentLines * kWordBytes;
 constexpr int64_t row_bytes(Encoding encoding) { return (encoding == Encoding::kInt16 ? 2 : 1) * kSegmentBytes; }
 
-struct Block {
+struct TileBlock {
   const std::byte* factors;  // `row_bytes` apart, with room for a multiple of the tile's `row_step`
   const float* row_scales;   // of an integer encoding
   int64_t rows;
@@ -45,7 +45,7 @@ struct Tile {
   Encoding encoding;
   int64_t segment_depth;
   int64_t row_step;  // it works best on a multiple of this many rows
-  void (*multiply)(const Block&);
+  void (*multiply)(const TileBlock&);
   // Around a thread's blocks.
   void (*enter)() = [] {};
   void (*leave)() = [] {};
