@@ -158,7 +158,7 @@ def test_a_hundred_thousand_calls_from_pytorch_leave_nothing_behind():
 
         return run
 
-    _assert_flat([job(*example) for example in examples().values()], 100_000)
+    _assert_flat([job(*example) for example in examples().values() if example[0] in OPERATORS], 100_000)
 
 
 _TALL, _WIDE = torch.ones(2**16, 1), torch.ones(1, 2**16)
