@@ -131,7 +131,8 @@ def _dimension(dim: int | ir.SymbolicDim) -> int | str | None:
 
 
 def _vocabulary(ids: ir.Value) -> int | None:
-    sizes, pending, seen = [], [ids], {ids}
+    sizes: list[int | ir.SymbolicDim] = []
+    pending, seen = [ids], {ids}
     while pending:
         for node, index in pending.pop().uses():
             if (node.domain, node.op_type, index) == (DOMAIN, "Embedding", 0):

@@ -35,7 +35,7 @@ def read(
     level, sizes = attribute(g.anchor, "mask_filter_value", -1e4), tuple(found.sizes.values())
     shown = mask and _shown(g, found, mask)
     added = shown and g.once(("penalty", shown, level), lambda: g.Where(shown, 0.0, level))
-    bias_term = bias and term_of(g, reader, bias, found)
+    bias_term = None if bias is None else term_of(g, reader, bias, found)
     # The kernel shows all keys to the last query, however many there are.
     if attribute(g.anchor, "unidirectional") == 1 and found.sizes[QUERY] != 1:
         cached = 0 if past is None else (g.facts.shape(past) or (None,) * 4)[2]
