@@ -10,7 +10,6 @@ enable_language(CXX)
 
 option(ORTOPS_WERROR "Treat warnings as errors" OFF)
 option(ORTOPS_PYTHON "Build the Python module" ON)
-option(ORTOPS_CUDA "Give the Python module CUDA kernels" OFF)
 option(ORTOPS_NATIVE_TESTS "Build the test program in tests/native" OFF)
 set(ORTOPS_ONLY_ISA "" CACHE STRING "To shorten a test build: the one instruction set that stands in for all")
 
@@ -82,9 +81,6 @@ if(ORTOPS_PYTHON)
   pybind11_add_module(_native NO_EXTRAS cpp/python/module.cc)
   target_link_libraries(_native PRIVATE kernels)
   install(TARGETS _native LIBRARY DESTINATION ortops)
-  if(ORTOPS_CUDA)
-    include(cpp/cmake/cuda.cmake)
-  endif()
 endif()
 
 if(ORTOPS_NATIVE_TESTS)

@@ -1,8 +1,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-CUDA_OPERATORS: list[str]  # empty unless built with ORTOPS_CUDA
-
 def run(
     name: str,
     inputs: Sequence[tuple[int, int, Sequence[int], Sequence[int]] | None],
@@ -15,22 +13,6 @@ def run(
 
     `allocate(output index, ONNX type, shape)` returns the address of contiguous memory. Without it the call is only
     checked, and any address may be 0.
-    """
-
-def run_on_cuda(
-    name: str,
-    inputs: Sequence[tuple[int, int, Sequence[int], Sequence[int]] | None],
-    attributes: Sequence[Any],
-    allocate: Callable[[int, int, list[int]], int],
-    scratch: Callable[[int], int],
-    device: int,
-    stream: int,
-    deterministic: bool,
-    /,
-) -> None:
-    """`run` for one of CUDA_OPERATORS, on a stream. Inputs that steer addresses are in host memory.
-
-    `scratch(bytes)` returns the address of device memory that stays valid for this call's work on the stream.
     """
 
 def signatures() -> dict[str, tuple[list[str], list[str], dict[str, Any]]]:

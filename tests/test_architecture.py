@@ -14,8 +14,7 @@ MAY_INCLUDE = {
     "gemm": {"core", "simd", "gemm"},
     "ops": {"core", "simd", "gemm", "ops"},
     "ort": {"core", "ops", "ort", "onnxruntime_c_api.h"},
-    "cuda": {"core", "ops", "cuda"},
-    "python": {"core", "ops", "cuda"},
+    "python": {"core", "ops"},
 }
 
 

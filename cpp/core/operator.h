@@ -1,7 +1,6 @@
 // What an operator declares, and what a front end gives it. Both front ends run any `Operator` the same way.
 #pragma once
 
-#include <any>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -62,8 +61,6 @@ class Host : public Threads {
   virtual void* allocate(size_t output, DType dtype, const Dims& shape) = 0;
   // Runs `kernel(context)`, unless the call is only being checked.
   virtual void launch(void (*kernel)(void*), void* context) { kernel(context); }
-  // Whether this host runs the call on a device instead. `args` holds a pointer to the checked arguments.
-  virtual bool offload(const std::any& /*args*/) { return false; }
   // Where to keep what is worked out from an input. Null unless that input is the same in every call.
   virtual Prepared* kept_for(size_t /*input*/) { return nullptr; }
   // Whether a mask may be larger than the scores along an axis where they have one element, as in ONNX's `Add`.
@@ -121,7 +118,6 @@ class Call {
 
   template <class Args>
   void launch(const Kernel<Args>* kernels, const Args& args, Isa isa) {
-    if (host_.offload(&args)) return;
     struct Bound {
       Kernel<Args> kernel;
       const Args& args;

@@ -6,7 +6,6 @@
 
 #include "core/errors.h"
 #include "core/system.h"
-#include "cuda/device.h"
 #include "ops/registry.h"
 
 namespace py = pybind11;
@@ -76,30 +75,6 @@ class PythonHost final : public Host {
   int64_t threads_;
 };
 
-#ifdef ORTOPS_CUDA
-// It keeps the GIL, which scratch memory needs. A launch does not wait for the device.
-class CudaHost final : public Host {
- public:
-  CudaHost(py::object allocator, cuda::Device device) : allocator_(std::move(allocator)), device_(std::move(device)) {}
-
-  void* allocate(size_t output, DType dtype, const Dims& shape) override {
-    return PyLong_AsVoidPtr(allocator_(output, static_cast<int>(dtype), shape).ptr());
-  }
-  bool offload(const std::any& args) override {
-    cuda::launch(args, device_);
-    return true;
-  }
-  [[nodiscard]] int64_t limit() const override { return 1; }
-
- protected:
-  void spread(int64_t /*slots*/, void (*slot)(void*, size_t), void* context) override { slot(context, 0); }
-
- private:
-  py::object allocator_;
-  cuda::Device device_;
-};
-#endif
-
 const Operator& find_operator(std::string_view name) {
   const auto found = std::ranges::find_if(operators(), [&](const Operator& op) { return op.name == name; });
   if (found == operators().end()) throw ValueError("unknown operator " + std::string(name));
@@ -116,9 +91,9 @@ Attribute read_attribute(const py::object& given, const Attribute& fallback) {
 }
 
 using Description = std::tuple<py::int_, int32_t, Dims, Dims>;  // address, ONNX type, shape, strides
-using Descriptions = std::vector<std::optional<Description>>;
 
-void run_on(Host& host, std::string_view name, Descriptions described, const py::sequence& settings) {
+void run(std::string_view name, std::vector<std::optional<Description>> described, const py::sequence& settings,
+         py::object allocator, int64_t threads) {
   const Operator& op = find_operator(name);
   std::vector<Tensor> inputs(op.inputs.size());
   // A caller may leave out the fields of later revisions.
@@ -133,25 +108,12 @@ void run_on(Host& host, std::string_view name, Descriptions described, const py:
   attributes.reserve(op.attributes.size());
   for (const Operator::Setting& setting : op.attributes) {
     const bool is_left_out = setting.since > 1 && attributes.size() >= settings.size();
-    attributes.push_back(is_left_out ? setting.fallback : read_attribute(settings[attributes.size()], setting.fallback));
+    attributes.push_back(is_left_out ? setting.fallback
+                                     : read_attribute(settings[attributes.size()], setting.fallback));
   }
+  PythonHost host(std::move(allocator), threads);
   Call(op, inputs, attributes, isa(), tiles(), host).run();
 }
-
-void run(std::string_view name, Descriptions described, const py::sequence& settings, py::object allocator,
-         int64_t threads) {
-  PythonHost host(std::move(allocator), threads);
-  run_on(host, name, std::move(described), settings);
-}
-
-#ifdef ORTOPS_CUDA
-void run_on_cuda(std::string_view name, Descriptions described, const py::sequence& settings, py::object allocator,
-                 const py::object& scratch, int device, const py::int_& stream, bool deterministic) {
-  CudaHost host(std::move(allocator), {device, PyLong_AsVoidPtr(stream.ptr()), deterministic,
-                                       [&](int64_t bytes) { return PyLong_AsVoidPtr(scratch(bytes).ptr()); }});
-  run_on(host, name, std::move(described), settings);
-}
-#endif
 
 py::dict signatures() {
   py::dict all;
@@ -192,12 +154,6 @@ PYBIND11_MODULE(_native, module) {  // NOLINT
     }
   });
   module.def("run", run);
-#ifdef ORTOPS_CUDA
-  module.attr("CUDA_OPERATORS") = cuda::kOperators;
-  module.def("run_on_cuda", run_on_cuda);
-#else
-  module.attr("CUDA_OPERATORS") = py::list();
-#endif
   module.def("signatures", signatures);
   module.def("later_fields", later_fields);
   module.def("use_parallel_for", [](const py::int_& address) {

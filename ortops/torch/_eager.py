@@ -16,17 +16,14 @@ _KEYS = _private.DispatchKeys.find()
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 
-def is_ordinary(tensors: Sequence[Any], cuda: bool = False) -> bool:
-    """Whether these are plain dense tensors, and no tracer, mode, transform or `torch.profiler.profile` is watching.
-
-    They must be on the CPU, unless `cuda` allows that device too.
-    """
+def is_ordinary(tensors: Sequence[Any]) -> bool:
+    """Whether these are plain CPU tensors, and no tracer, mode, transform or `torch.profiler.profile` is watching."""
     return (
         not is_compiling()
         and _KEYS is not None
         and _PLAIN_TYPES.issuperset(map(type, tensors))
         and not has_torch_function(tensors)
-        and _KEYS.are_usual(tensors, cuda)
+        and _KEYS.are_usual(tensors)
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import mul
 from typing import Any
 
@@ -46,40 +46,22 @@ _native.instruction_set()  # an unknown ORTOPS_ISA should fail at import
 
 
 def run(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any], needed: int = -1) -> list[Tensor]:
-    """Run a kernel on the first input's device and return its outputs.
+    """Run a kernel and return its outputs.
 
     A caller that will not pass on the outputs that are not `wanted` gives that as `needed`, and saves allocating them.
     """
     outputs: dict[int, Tensor] = {}
-    first = inputs[0]
-    device = _CPU if first is None or first.is_cpu else first.device
 
     def allocate(index: int, code: int, shape: list[int]) -> int:
         if not needed >> index & 1:
             outputs[index] = _NOTHING
             return 0
-        output = outputs[index] = torch.empty(shape, dtype=_DTYPES[code], device=device)
+        output = outputs[index] = torch.empty(shape, dtype=_DTYPES[code], device=_CPU)
         return output.data_ptr()
 
     described = [None if tensor is None else _described(name, tensor) for tensor in inputs]
-    if device is _CPU:
-        _native.run(name, described, attributes, allocate, torch.get_num_threads())
-    else:
-        with torch.cuda.device(device.index):
-            _native.run_on_cuda(name, described, attributes, allocate, *_cuda_context(device))
+    _native.run(name, described, attributes, allocate, torch.get_num_threads())
     return [*map(outputs.__getitem__, range(len(outputs)))]
-
-
-def _cuda_context(device: torch.device) -> tuple[Callable[[int], int], int, int, bool]:
-    held = []
-
-    # PyTorch reuses freed memory only for later work on the same stream, so it need not outlive the call.
-    def scratch(size: int) -> int:
-        held.append(torch.empty(size, dtype=torch.uint8, device=device))
-        return held[-1].data_ptr()
-
-    stream = torch.cuda.current_stream(device.index).cuda_stream
-    return scratch, device.index, stream, torch.are_deterministic_algorithms_enabled()
 
 
 def _described(name: str, tensor: Tensor) -> tuple[int, int, Sequence[int], Sequence[int]]:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ortops import _native
 from ortops._operators import output_shapes
 from ortops._operators.signature import DOMAIN, Signature
 from ortops.torch import _eager, _native_call, _private
@@ -30,8 +29,6 @@ OPERATORS: dict[str, Operator] = {}
 
 _LIBRARY = torch.library.Library(DOMAIN, "DEF")  # type: ignore[no-untyped-call]
 _SCHEMA_TYPES = {int: "int", float: "float", tuple: "int[]"}
-# The shape check reads these, so a CUDA kernel takes them in host memory. Callers may keep them on either side.
-_READ_BY_THE_HOST = ("spatial_shapes", "level_start_index", "level_of_point")
 
 
 class Operator:
@@ -50,7 +47,6 @@ class Operator:
         self._name, self._inputs = signature.name, signature.inputs
         self._shapes = shapes
         self._plain = plain
-        self._has_cuda = signature.name in _native.CUDA_OPERATORS
         # Runs it under autograd, without the dispatcher, given the inputs, all attributes and a list for the outputs.
         self._apply: Callable[..., Tensor] | None = None
         self._defaults = {**dict.fromkeys(signature.inputs), **signature.attributes}
@@ -65,8 +61,6 @@ class Operator:
         results = ", ".join(["Tensor"] * len(signature.outputs))
         _LIBRARY.define(f"{name}({', '.join(parameters)}) -> ({results})", tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
         _LIBRARY.impl(name, self._run, "CPU")  # type: ignore[no-untyped-call]
-        if self._has_cuda:
-            _LIBRARY.impl(name, lambda *positional: self._run(*self._placed(positional)), "CUDA")  # type: ignore[no-untyped-call]
         self.op = getattr(getattr(torch.ops, DOMAIN), name).default
         torch.library.register_fake(self.op, self._fake, lib=_LIBRARY)
         OPERATORS[title] = self
@@ -78,15 +72,12 @@ class Operator:
         """`arguments` has every input and attribute, in order."""
         positional = tuple(arguments.values())
         first = positional[0]
-        on_cuda = self._has_cuda and first.is_cuda
-        if self._plain is None or ((on_cuda or first.is_cpu) and first.dtype != torch.float64):
+        if self._plain is None or (first.is_cpu and first.dtype != torch.float64):
             if _private.may_have_tangents():
                 self._refuse_tangents(arguments)
             count = len(self._inputs)
             tensors = [tensor for tensor in positional[:count] if tensor is not None]
-            if _eager.is_ordinary(tensors, on_cuda):
-                if on_cuda:
-                    positional = self._placed(positional)  # before they are saved, so that the backward need not wait
+            if _eager.is_ordinary(tensors):
                 if not _eager.records_gradients(tensors):
                     return self._run(*positional)
                 if self._apply is not None:
@@ -117,17 +108,6 @@ class Operator:
         if len(devices) > 1:
             names = " and ".join(sorted(map(str, devices)))
             raise ValueError(f"{self._name}: expected tensors on one device, got {names}")
-
-    def _data_inputs(self, positional: Sequence[Any]) -> list[Tensor | None]:
-        return [value for name, value in zip(self._inputs, positional, strict=False) if name not in _READ_BY_THE_HOST]
-
-    def _placed(self, positional: Sequence[Any]) -> tuple[Any, ...]:
-        """The arguments of a call with CUDA tensors, each where the kernel reads it."""
-        self._expect_one_device(self._data_inputs(positional))
-        return tuple(
-            value.cpu() if name in _READ_BY_THE_HOST and value is not None else value
-            for name, value in zip(self._defaults, positional, strict=True)
-        )
 
     def _refuse_tangents(self, arguments: Arguments) -> None:
         """PyTorch would drop them in silence, which reads as a derivative of zero."""
@@ -166,7 +146,7 @@ class Operator:
 
     def _fake(self, *positional: Any) -> Tensor | tuple[Tensor, ...]:
         inputs, attributes = self._split(positional)
-        self._expect_one_device(self._data_inputs(inputs) if self._has_cuda else inputs)
+        self._expect_one_device(inputs)
         examples = [0 if isinstance(attribute, torch.SymInt) else attribute for attribute in attributes]
         _native_call.check(self._name, inputs, examples, read_values=False)
         arguments = self.named(positional)

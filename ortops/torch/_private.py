@@ -119,8 +119,7 @@ class DispatchKeys:
         self._is_profiling = core._autograd._profiler_enabled
         on_cpu = core.DispatchKeySet(key.CPU).add(key.BackendSelect).add(key.ADInplaceOrView)
         on_cpu = on_cpu.add(key.AutogradCPU).add(key.AutocastCPU)
-        on_cuda = on_cpu.add(key.CUDA).add(key.AutogradCUDA).add(key.AutocastCUDA)
-        self._unusual = ~on_cpu.raw_repr(), ~on_cuda.raw_repr()
+        self._unusual = ~on_cpu.raw_repr()
 
     @staticmethod
     def find() -> DispatchKeys | None:
@@ -130,11 +129,11 @@ class DispatchKeys:
         except (AttributeError, TypeError):
             return None
 
-    def are_usual(self, tensors: Sequence[Tensor], cuda: bool) -> bool:
+    def are_usual(self, tensors: Sequence[Tensor]) -> bool:
         keys, of_tensor = self._of_thread().raw_repr(), self._of_tensor
         for tensor in tensors:
             keys |= of_tensor(tensor).raw_repr()
-        return not keys & self._unusual[cuda] and not self._is_profiling()
+        return not keys & self._unusual and not self._is_profiling()
 
     def exclude_autograd(self) -> bool:
         return self._is_excluded(self._autograd)
