@@ -69,8 +69,8 @@ def _onednn(rows: Floats, weight: Floats, precision: Precision) -> Runner:
         unsigned = torch.from_numpy(codes.view(np.uint8) ^ 128)
         packed = torch.ops.onednn.qlinear_prepack(torch.from_numpy(stored.T.copy()), list(rows.shape))
         scales, zeros = torch.from_numpy(scale), torch.zeros(len(scale), dtype=torch.int64)
-        arguments = (unsigned, float(step), 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
-        return lambda: [torch.ops.onednn.qlinear_pointwise.default(*arguments)]
+        arguments = (unsigned, float(step), 128, packed, scales, zeros, None, 1.0, 0, torch.float32)
+        return lambda: [torch.ops.onednn.qlinear_pointwise.default(*arguments, "none", [], "")]
     rounded, stored_floats = (
         torch.from_numpy(array).to(getattr(torch, precision)) for array in (rows, weight.T.copy())
     )

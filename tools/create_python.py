@@ -16,7 +16,7 @@ async def create(platform: str, folder: Path) -> None:
         for name, value in SYSTEMS[platform].items()
     ]
     python = f"python {sys.version_info.major}.{sys.version_info.minor}.*"
-    records = await solve(["conda-forge"], [python], platforms=[platform, "noarch"], virtual_packages=system)
+    records = await solve(["conda-forge"], [python], platforms=[Platform(platform), "noarch"], virtual_packages=system)
     await install(records, folder, platform=Platform(platform), show_progress=False)
 
 

@@ -34,8 +34,10 @@ def draw(rows: Sequence[Row], facts: Row, path: Path) -> None:
             size, marker = (130 if engine == OURS else 60), _MARKERS[row["precision"]]
             axes.scatter(*point, size, _COLOURS[engine], marker=marker, edgecolors="white", linewidths=0.6, zorder=3)
             if engine == OURS:
-                label, style = f"{OURS}, {row['precision']}", {"color": _COLOURS[OURS], "weight": "bold"}
-                axes.annotate(label, point, (9, 0), textcoords="offset points", va="center", **style)
+                label, colour = f"{OURS}, {row['precision']}", _COLOURS[OURS]
+                axes.annotate(
+                    label, point, (9, 0), textcoords="offset points", va="center", color=colour, weight="bold"
+                )
     engines = [engine for engine in _COLOURS if any(engine in row["seconds"] for row in rows)]
     key = [Line2D([], [], color=_COLOURS[engine], linewidth=6, label=engine) for engine in engines]
     key += [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +19,9 @@ class DecoderFiles(Files):
 
             builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", self.model.repository]
             options = ["-p", precision, "-e", "cpu", "-c", HF_HUB_CACHE, "--extra_options", "hf_token=false"]
-            subprocess.run([*builder, "-o", path.parent, *options], check=True, stdout=subprocess.DEVNULL)
+            environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+            command = [*builder, "-o", str(path.parent), *options]
+            subprocess.run(command, check=True, capture_output=True, env=environment)
 
         return self.kept(f"genai-{precision}", write)
 

@@ -79,8 +79,9 @@ def _measure(name: str, shares_cache: bool, files: DecoderFiles) -> dict[str, An
     }
     ortops.fuse(source, paths[OURS], precision="int8")
     config: Any = files.example.network.config
-    sizes = {"heads": config.num_key_value_heads, "width": config.head_dim}
-    decoder = functools.partial(_decoder, tokens=prompt(_CACHED + 1)["input_ids"], shares_cache=shares_cache, **sizes)
+    heads, width = config.num_key_value_heads, config.head_dim
+    tokens = prompt(_CACHED + 1)["input_ids"]
+    decoder = functools.partial(_decoder, tokens=tokens, shares_cache=shares_cache, heads=heads, width=width)
     expected = decoder(source)()[0].astype(np.float64)
     with contextlib.ExitStack() as stack:
         remotes = {key: stack.enter_context(Remote(functools.partial(decoder, path))) for key, path in paths.items()}

@@ -87,7 +87,7 @@ def _spare_articles() -> list[str]:
     return articles()[-32:]
 
 
-MINILM = Model(
+MINILM: Model = Model(
     "minilm",
     "sentence-transformers/all-MiniLM-L6-v2",
     "AutoModel",
@@ -97,7 +97,7 @@ MINILM = Model(
     {0: "batch", 1: "sequence"},
     runs_in_ctranslate2=True,
 )
-CROSS_ENCODER = Model(
+CROSS_ENCODER: Model = Model(
     "cross-encoder",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "AutoModelForSequenceClassification",
@@ -114,7 +114,7 @@ DINOV2 = Model(
     _class_token_error,
     lambda: [{"pixel_values": picture} for picture in pictures(33)[1:]],
 )
-SMOLLM2 = Model(
+SMOLLM2: Model = Model(
     "smollm2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "AutoModelForCausalLM",

@@ -143,7 +143,9 @@ def _body(signature: Signature, outputs: int, revision: int, opset: int) -> ir.F
     inputs = {name: ir.Value(name=name) for name in listed}
     g = Builder(opset)
     references = {name: ir.RefAttr(name, name, kind) for name, kind in kinds.items()}
-    results = signature.standard(g, {**dict.fromkeys(signature.inputs), **inputs}, {**signature.attributes, **references})
+    results = signature.standard(
+        g, {**dict.fromkeys(signature.inputs), **inputs}, {**signature.attributes, **references}
+    )
     results = [g.Identity(result) for result in results[:outputs]]
     graph = ir.Graph(list(inputs.values()), results, nodes=g.nodes, opset_imports={"": opset})
     # Each branch named its values on its own, and ONNX wants names that are unique across branches.

@@ -39,8 +39,10 @@ class _Formula:
 def _formula(
     plain: object, factor: object = (0,), curve: str = "", argument: object = (0,), rounding: float = 0
 ) -> _Formula:
-    plain, factor, argument = (polynomial.polytrim(np.array(p, np.float64)) for p in (plain, factor, argument))
-    return _Formula(plain, factor, argument, curve, rounding)
+    def trimmed(coefficients: object) -> _Polynomial:
+        return np.asarray(polynomial.polytrim(np.array(coefficients, np.float64)), np.float64)
+
+    return _Formula(trimmed(plain), trimmed(factor), trimmed(argument), curve, rounding)
 
 
 _X, _HALF_X = (0, 1), (0, 0.5)
@@ -130,7 +132,7 @@ def before_relu(facts: Facts, value: ir.Value) -> ir.Value | None:
     node = value.producer()
     op, inputs = op_of(node), operands(node) if node else []
     if node is None or op == "Relu":
-        return node and operand(node)
+        return None if node is None else operand(node)
     if len(inputs) != 2 or op not in ("Max", "Clip") or node.inputs[1] is None:
         return None
     orders = (inputs, inputs[::-1]) if op == "Max" else (inputs,)

@@ -148,7 +148,7 @@ def _divided_by(facts: Facts, value: ir.Value, is_inverse: bool) -> Iterator[tup
 
 def _before_mean(facts: Facts, value: ir.Value | None) -> ir.Value | None:
     """The tensor of which `value` is the mean over the last axis."""
-    node, factor = value and value.producer(), None
+    node, factor = value.producer() if value else None, None
     if node is not None and (scaled := constant_scale(facts, node)) is not None:
         node, factor = scaled[0].producer(), scaled[1]
     if node is None or op_of(node) != ("ReduceMean" if factor is None else "ReduceSum"):
@@ -161,7 +161,7 @@ def _before_mean(facts: Facts, value: ir.Value | None) -> ir.Value | None:
 
 
 def _before_square(facts: Facts, value: ir.Value | None) -> ir.Value | None:
-    node = value and value.producer()
+    node = value.producer() if value else None
     if node is None or op_of(node) not in ("Pow", "Mul"):
         return None
     is_square = facts.scalar(operand(node, 1)) == 2 if op_of(node) == "Pow" else node.inputs[0] is node.inputs[1]
@@ -169,7 +169,7 @@ def _before_square(facts: Facts, value: ir.Value | None) -> ir.Value | None:
 
 
 def _before_centring(facts: Facts, value: ir.Value | None) -> ir.Value | None:
-    node = value and value.producer()
+    node = value.producer() if value else None
     if node is None or op_of(node) != "Sub":
         return None
     return operand(node) if _before_mean(facts, operand(node, 1)) is operand(node) else None

@@ -57,10 +57,9 @@ def _write(g: Edit, pending: Pending, found: Product, weight: Weight) -> None:
     start["column"], start["factor"] = np.arange(columns), found.factor
     shape = facts.shape(found.input)
     channels = after_tokens(len(shape[:-1]) if shape else 0, start)
-    is_bias = found.addend is not None and _per_channel(facts, found.addend, channels) is not None
-    if found.addend is not None and is_bias:
-        start["bias"] = found.addend_factor * np.ravel(_per_channel(facts, found.addend, channels))
-    addend = None if is_bias else found.addend
+    addend = found.addend
+    if addend is not None and (bias := _per_channel(facts, addend, channels)) is not None:
+        start["bias"], addend = found.addend_factor * np.ravel(bias), None
     if shape and isinstance(shape[-1], int) and shape[-1] != depth:
         raise NearMissError(f"its input has {shape[-1]} channels and its weight {depth}")
     if not shape or addend is not None:

@@ -53,9 +53,9 @@ class Store:
         for node in self._graph.all_nodes():
             with blaming(node):
                 layer = layer_of(node, *WITH_WEIGHTS)
-                weights = [self._weight(node, layer, *names) for names in weight_fields(layer)] if layer else []
-            if layer is not None and None not in weights:
-                nodes[node] = layer, [weight for weight in weights if weight is not None]
+                found = [self._weight(node, layer, *names) for names in weight_fields(layer)] if layer else []
+            if layer is not None and None not in found:
+                nodes[node] = layer, [weight for weight in found if weight is not None]
         factors = [w for layer, weights in nodes.values() if layer.signature is not EMBEDDING for w in weights]
         for node, (layer, weights) in nodes.items():
             twin = _twin(weights[0], factors) if layer.signature is EMBEDDING else None
@@ -74,14 +74,13 @@ class Store:
         if tensor is None or tensor.dtype not in finer or (scale is not None and factors is None):
             return None
         depth, columns = _sizes(layer, name)
-        if (
-            len(tensor.shape) != 4
-            or depth > tensor.shape[1] * tensor.shape[3]
-            or columns > tensor.shape[0] * tensor.shape[2]
-        ):
+        stored = tensor.shape.numpy()
+        if len(stored) != 4 or depth > stored[1] * stored[3] or columns > stored[0] * stored[2]:
             raise ValueError(f"its {name} {tensor.shape} is not that of a matrix of {depth} by {columns}")
         matrix = Constant(lambda: unpack(read_tensor(tensor), 1.0, depth, columns), (depth, columns), value)
-        return Weight(matrix, label(node), factors and np.broadcast_to(read_tensor(factors), (columns,)))
+        return Weight(
+            matrix, label(node), None if factors is None else np.broadcast_to(read_tensor(factors), (columns,))
+        )
 
     def _fill(self, node: ir.Node, layer: Layer, weights: list[Weight], panel: int) -> None:
         finest = min(weights, key=lambda weight: PRECISIONS.index(self._precision(weight)[0]))
@@ -114,7 +113,8 @@ class Store:
     def _stored(self, weight: Weight, precision: Precision, panel: int) -> ir.Value:
         key, matrix = (weight.key, precision, panel), weight.matrix
         if key not in self._tensors:
-            dtype, shape = STORED_TYPES[precision], ir.Shape(stored_shape(*matrix.shape, precision, panel))
+            depth, columns = matrix.shape
+            dtype, shape = STORED_TYPES[precision], ir.Shape(stored_shape(depth, columns, precision, panel))
             tensor = ir.LazyTensor(lambda: ir.Tensor(pack(matrix.read(), precision, panel)[0], dtype), dtype, shape)
             self._tensors[key] = self._initializer(tensor, f"{weight.at}.{precision}")
         return self._tensors[key]
@@ -129,7 +129,8 @@ class Store:
         names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1)))
         tensor.name = next(name for name in names if name not in self._taken)
         self._taken.add(tensor.name)
-        value = ir.Value(name=tensor.name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape)
+        shape = ir.Shape(tensor.shape.numpy())
+        value = ir.Value(name=tensor.name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=shape)
         self._graph.register_initializer(value)
         return value
 
