@@ -22,16 +22,25 @@ class _WithoutPyTorch:
 
     @staticmethod
     def find_spec(name, *_):
-        importer = sys._getframe(1)
-        while importer.f_code.co_filename.startswith("<frozen"):
-            importer = importer.f_back
-        # Libraries that merely look for PyTorch must get their usual answer.
-        if name in ("torch", "transformers") and importer.f_globals["__name__"].startswith("tests."):
+        if name in ("torch", "transformers") and _is_asked_by_a_test():
             pytest.skip("needs PyTorch", allow_module_level=True)
 
 
 def _skipper(what):
-    return lambda *_, **__: pytest.skip(f"needs {what}")
+    def lacking(*_, **__):
+        if _is_asked_by_a_test():
+            pytest.skip(f"needs {what}")
+        raise OSError(f"this system has no {what}")
+
+    return lacking
+
+
+def _is_asked_by_a_test():
+    """Libraries look for PyTorch, and pytest tries a link for each `tmp_path`. They must get an ordinary refusal."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith("<frozen") or frame.f_globals["__name__"].startswith("pathlib"):
+        frame = frame.f_back
+    return frame.f_globals["__name__"].startswith("tests.")
 
 
 def _makes_symbolic_links():
