@@ -50,10 +50,17 @@ case $platform in
     tests=(tests/robustness/test_session_options.py)   # Python is slow here, and its files are those of any Linux
     site_packages=$prefix/lib/python$version/site-packages
     python_settings=(Python_INCLUDE_DIR="$prefix/include/python$version" PYTHON_MODULE_EXTENSION=.so)
-    export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu QEMU_CPU=neoverse-n1
+    export QEMU_LD_PREFIX=$folder/root QEMU_CPU=neoverse-n1
     emulated_python() { "$prefix/bin/emulated-python" "$@"; }
     # Python takes this script for itself, so that its child processes are emulated too.
     prepare() {
+      # QEMU looks for files here first. ONNX Runtime crashes on import if it reads an x86 machine's cpuinfo.
+      mkdir -p "$QEMU_LD_PREFIX/proc"
+      ln -sfn /usr/aarch64-linux-gnu/lib "$QEMU_LD_PREFIX/lib"
+      local entry='processor\t: %d\nBogoMIPS\t: 50.00\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\n'
+      entry+='CPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: 0xd03\nCPU revision\t: 4\n\n'
+      # shellcheck disable=SC2046,SC2059 # the format is repeated for each number
+      printf "$entry" $(seq 0 $(($(nproc --all) - 1))) >"$QEMU_LD_PREFIX/proc/cpuinfo"
       printf '#!/bin/sh\nQEMU_LD_PREFIX=%s exec %s -0 "$0" "%s" "$@"\n' "$QEMU_LD_PREFIX" "$(command -v qemu-aarch64)" \
         "$prefix/bin/python$version" >"$prefix/bin/emulated-python"
       chmod +x "$prefix/bin/emulated-python"
