@@ -60,7 +60,7 @@ HWY_INLINE auto quantize(const float* from, Vec factor) {
   // x86 packs within 128-bit blocks. One permutation at the end puts that right.
   static constexpr auto kOrder = [] {
     std::array<int32_t, kLanes> order{};
-    for (int i = 0; i < kLanes; ++i) order[i] = i % (kLanes / 4) * 4 + i / (kLanes / 4);
+    for (int i = 0; i < kLanes; ++i) order[i] = static_cast<int32_t>(i % (kLanes / 4) * 4 + i / (kLanes / 4));
     return order;
   }();
   const auto packed = hn::ReorderDemote2To(kBytes, hn::ReorderDemote2To(kShorts, rounded(0), rounded(1)),

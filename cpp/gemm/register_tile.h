@@ -159,7 +159,7 @@ template <class Dot, int kPanels>
 HWY_INLINE void multiply_panels(const TileBlock& block, int64_t panel) {
   Chunk weights = block.weights;
   weights.data += panel * weights.panel_stride;
-  const bool are_many = kPanels == kTilePanels && block.rows >= kManyTiles * kTileRows;
+  const bool are_many = kPanels == kTilePanels && block.rows / kTileRows >= kManyTiles;
   int64_t row = are_many ? block.rows / kTileRows * kTileRows : 0;
   if (are_many) multiply_many_rows<Dot>(block, row, panel, weights);
   Ahead ahead(are_many ? Chunk{block.weights.data} : block.ahead, panel,

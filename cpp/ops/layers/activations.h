@@ -37,8 +37,10 @@ HWY_INLINE void gelu(Vec (&x)[kCount]) {
   Vec magnitude[kCount];
   Vec tail[kCount];
   each_of<kCount>([&](int i) ORTOPS_INLINE { magnitude[i] = hn::Abs(x[i]); });
+  // NOLINTBEGIN(modernize-use-std-numbers): a coefficient lies near 1 / pi by chance
   polynomial(magnitude, tail, -1.61725802e-06F, 2.3372074e-05F, -0.000111743547F, -0.000133001479F, 0.00494010692F,
              -0.0364136083F, -0.318291972F, -0.797885909F, -std::numbers::ln2_v<float>);
+  // NOLINTEND(modernize-use-std-numbers)
   exp_shifted(tail);
   gelu_from_tail(x, magnitude, tail);
 }

@@ -134,6 +134,7 @@ void run_embedding(Call& call) {
   const Dims& stored = call.input("table").shape;
   const Dims shape = joined(indices.shape, {width});
   EmbeddingArgs args{.panel_columns = stored.size() == 4 && stored[2] == 1 ? 1 : kPanelColumns};
+  // NOLINTNEXTLINE(readability-suspicious-call-argument): a row of the table is a column of the weight
   args.table = read.weights("table", width, count, args.panel_columns);
   args.scale = read.channels("scale", count, 1);
   args.residual = read.residual(shape, width);

@@ -56,10 +56,9 @@ void look_up(const EmbeddingArgs& args, int64_t row) {
 }  // namespace
 
 void embedding(const EmbeddingArgs& args, Threads& threads) {
-  const DType dtype = args.table.dtype;
-  const auto one_row = dtype == DType::kInt8       ? look_up<int8_t>
-                       : dtype == DType::kBfloat16 ? look_up<hwy::bfloat16_t>
-                                                   : look_up<float>;
+  auto* one_row = look_up<float>;
+  if (args.table.dtype == DType::kInt8) one_row = look_up<int8_t>;
+  if (args.table.dtype == DType::kBfloat16) one_row = look_up<hwy::bfloat16_t>;
   const int64_t rows = std::ssize(args.indices);
   threads.for_each(rows, 2.0 * static_cast<double>(rows * args.table.depth), [&](int64_t row) { one_row(args, row); });
 }
