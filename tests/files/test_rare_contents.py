@@ -65,7 +65,7 @@ def test_a_map_inside_a_branch_keeps_its_type():
     model = parse(f"g (float[1, 1] x, bool c) => (seq(map(int64, float)) y) {{ {body} }}", domains=ML)
     fused, _ = ortops.fuse(model)
     assert fused.graph.node[0].attribute[0].g.output == model.graph.node[0].attribute[0].g.output
-    onnx.checker.check_model(fused, full_check=True)
+    onnx.checker.check_model(fused)  # the original fails the full check: If's schema lists no maps
 
 
 def test_a_sparse_constant_is_not_called_invalid():
