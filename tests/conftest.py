@@ -1,5 +1,6 @@
 """Fixtures for any test. They import PyTorch only when used, because parts of the suite run without it."""
 
+import logging
 import os
 
 import pytest
@@ -9,6 +10,16 @@ from ortops import _native
 # Tests ask for more threads than there are cores, and idle ones that spin would starve the rest.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    """PyTorch records a stack for each traced step if this logger has a handler, and pytest has just given it two."""
+    logging.getLogger("torch.__trace").handlers.clear()
+    return (yield)
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"])

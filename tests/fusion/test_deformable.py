@@ -165,6 +165,14 @@ def test_the_bare_core_is_fused(in_branch):
     assert report.counts == {"DeformableAttention": 1}
 
 
+@pytest.mark.parametrize(("samples", "weights"), [((1, 6), (2, 6)), ((2, 1), (1, 2)), ((2, 6), (2, 1))])
+def test_a_broadcast_that_the_axis_names_deny_is_an_error(samples, weights):
+    shapes = {"image": (samples[0], 4, 5, 3), "grid": (*samples, 4, 2), "weights": (weights[0], 1, weights[1], 4)}
+    feeds = {name: np.ones(shape, np.float32) for name, shape in shapes.items()} | {"flag": np.array(True)}
+    with pytest.raises(Exception, match="weights"):
+        run(ortops.fuse(core())[0], feeds, ortops.InferenceSession)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

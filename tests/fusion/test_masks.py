@@ -285,9 +285,13 @@ _HIDINGS = st.tuples(
 )
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
-@given(st.lists(_HIDINGS, min_size=1, max_size=3))
-def test_any_order_of_masks_keeps_the_answer_of_every_row(hidings):
+@pytest.mark.parametrize("examples", [50, pytest.param(200, marks=pytest.mark.large)])
+def test_any_order_of_masks_keeps_the_answer_of_every_row(examples):
+    check = given(st.lists(_HIDINGS, min_size=1, max_size=3))(_assert_hidings_keep_the_answer)
+    settings(max_examples=examples, deadline=None, derandomize=True)(check)()
+
+
+def _assert_hidings_keep_the_answer(hidings):
     lines = [
         f"{CAUSAL} d = Sub(i, j) near = Less(d, i2) both = And(causal, is_real) jf = Cast<to=1>(j) s0 = Identity(s)"
     ]

@@ -132,11 +132,11 @@ def test_a_thousand_sessions_leave_nothing_behind():
 
 def test_a_hundred_thousand_runs_of_sessions_leave_nothing_behind():
     def job(name, feeds, attributes):
-        session, arrays = open_session(node_model(name, feeds, attributes)), {k: t.numpy() for k, t in feeds.items()}
-        expected = session.run(None, arrays)[0].tobytes()
+        session = open_session(node_model(name, feeds, attributes))
+        expected = _as_bytes(run_session(session, feeds)[0])
 
         def run():
-            assert session.run(None, arrays)[0].tobytes() == expected
+            assert _as_bytes(run_session(session, feeds)[0]) == expected
 
         return run
 

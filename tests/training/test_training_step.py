@@ -71,6 +71,7 @@ def test_float64(trainer_for):
     assert_same_course(trainer_for(model, batch, optimizer), model, optimizer, [batch] * 3, tolerance=1e-10)
 
 
+@pytest.mark.large
 def test_tied_frozen_and_unused_parameters(trainer_for):
     model, example = models.language_model("llama"), models.sentences()
     model.net.model.layers[0].requires_grad_(False)

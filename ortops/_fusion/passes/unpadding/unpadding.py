@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ortops._fusion.editing.editor import Editor, NearMissError
 from ortops._fusion.editing.report import Fused, NearMiss, Report
 from ortops._fusion.graph import views
-from ortops._fusion.graph.nodes import label, op_of
+from ortops._fusion.graph.nodes import blaming, label, op_of
 from ortops._fusion.masks.term_reader import TermReader
 from ortops._fusion.masks.terms import BATCH, KEY
 from ortops._fusion.passes.finishing import raise_opset
@@ -61,14 +61,16 @@ def _plans(editor: Editor) -> Iterator[Plan]:
     varying = flow.variables(graph)
     masks = MaskReader(facts, editor.analysis(TermReader), flow.activations(facts, graph, varying))
     tried = set()
-    for attention in attentions.values():
+    for node, attention in attentions.items():
         roles = frozenset((BATCH, KEY) if attention.layouts["key"].batch else (KEY,))
         for mask in masks.guesses(hiding_terms(masks, attention) or [], roles):
             key = frozenset(mask.known.items())
             if key in tried or mask.value not in varying:
                 continue
             tried.add(key)
-            if (plan := Planner(graph, masks, attentions, varying, mask).plan()) is not None:
+            with blaming(node):
+                plan = Planner(graph, masks, attentions, varying, mask).plan()
+            if plan is not None:
                 yield plan
                 if plan.is_worth_it and not plan.obstacles:
                     return

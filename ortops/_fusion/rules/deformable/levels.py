@@ -102,7 +102,9 @@ def _discrete_level(facts: Facts, gather: ir.Node) -> Level:
     if grid is not _rounded_from(facts, y, 1, (width, height)):
         raise NearMissError("its x and y indices come from different locations")
     sizes = _rank_4(facts, grid)
-    if not _counts_images(facts, rows, sizes[0]) or not all((facts.shape(i) or ())[:1] == sizes[:1] for i in (x, y)):
+    # The indices may be counted by the images or by the locations. The node checks that those agree.
+    is_counted = any(_counts_images(facts, rows, count) for count in (images, sizes[0]))
+    if not is_counted or not all((facts.shape(i) or ())[:1] in ((images,), sizes[:1]) for i in (x, y)):
         raise NearMissError("its points do not each read the image that they belong to")
     image_view = _seen(named(("image", "pixel", "channel"), (images, height * width, channels)), shape)
     samples = named(("image", "query", "point", "channel"), (*sizes[:3], channels))

@@ -41,6 +41,8 @@ def fuse_weighted_sum(editor: Editor, total: ir.Node) -> None:
         if all(is_sampler(editor.facts, _maker(editor.facts, piece)) for piece in pieces):
             with editor.attempt(OPERATOR, total) as g:
                 match = _match(g.facts, total, weighting, samples, weights)
+                for own, widened in match.unproven:
+                    g.require(own, widened, "the weights of deformable attention are no larger than its samples")
                 _rewrite(g, match, _checked_points(match.levels))
             return
 
@@ -61,17 +63,23 @@ class _Match(NamedTuple):
     images: list[list[Source]]
     grids: list[list[Source]]
     shares: list[list[Source]]
+    # Sizes of the samples and of their product with the weights, where only a run can show them equal.
+    unproven: list[tuple[Dim, Dim]]
 
 
 def _match(facts: Facts, total: ir.Node, weighting: ir.Node, samples: ir.Value, weights: ir.Value) -> _Match:
     levels, samples_view = _read_levels(facts, samples)
     weights_views = _weights_views(facts, weights, samples_view)
-    product_view = layout.regroup(samples_view, facts.shape(weighting.outputs[0]))
+    product_shape = facts.shape(weighting.outputs[0])
+    product_view, unproven = layout.regroup(samples_view, product_shape), []
+    if product_view is None and product_shape is not None and len(product_shape) == len(samples_view):
+        product_view = views.before_broadcast(samples_view, product_shape)
+        unproven = list(zip(facts.shape(samples) or (), product_shape, strict=False))
     sum_view = _summed(facts, total, _follow(facts, weighting.outputs[0], product_view, operand(total)))
     images = [layout.trace(facts, level.image, level.image_view, "pixel") for level in levels]
     grids = [layout.trace(facts, one.grid, one.grid_view, "point", scaled=not one.is_discrete) for one in levels]
     shares = [max((layout.trace(facts, weights, view, "point") for view in weights_views), key=len)]
-    return _Match(total, sum_view, weighting, levels, images, grids, shares)
+    return _Match(total, sum_view, weighting, levels, images, grids, shares, unproven)
 
 
 def _checked_points(levels: Sequence[Level]) -> tuple[int, ...]:
@@ -85,7 +93,7 @@ def _checked_points(levels: Sequence[Level]) -> tuple[int, ...]:
 
 
 def _rewrite(g: Edit, match: _Match, points: tuple[int, ...]) -> None:
-    total, sum_view, weighting, levels, images, grids, shares = match
+    total, sum_view, weighting, levels, images, grids, shares, _ = match
     traces, is_discrete = [*images, *grids, *shares], levels[0].is_discrete
     heads = layout.count_heads([*traces, [Source(total.outputs[0], sum_view)]])
     value = _join(g, images, heads, _VALUE, "pixel")
