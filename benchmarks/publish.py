@@ -22,10 +22,6 @@ def write(results: Mapping[str, Any], sections: Sequence[str], root: Path) -> No
         chart.draw(first_work, results["machine"], root / "docs" / "serving.svg")
     if "models" in rows:
         blocks["machine"] = tables.machine(results["machine"])
-        blocks["headline"] = tables.table(
-            ("Speed-up over the fastest other engine", "Plain `fuse`", tables.WITH_OPTIONS.capitalize()),
-            ([row["name"], tables.peer_text(row), tables.peer_text(row["options"])] for row in rows["models"]),
-        )
         _chart(rows["models"], rows["operators"], root / "docs" / "benchmarks.png")
 
     def renewed(block: re.Match[str]) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 from benchmarks.whole_models import STOCK
 
 Row = Mapping[str, Any]
-WITH_OPTIONS = "with `--unpad --precision float32`"
 _OVER_THE_FASTEST = "Speed-up over the fastest other engine"
 
 
@@ -60,7 +59,7 @@ def shortfalls(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _error(error: float) -> str:
-    return f"{error:.0e}".replace("e-0", "e-") if error < 1e-4 else f"{error:.2g}"
+    return f"{error:.0e}".replace("e-0", "e-") if 0 < error < 1e-4 else f"{error:.2g}"
 
 
 def _work(row: Row) -> str:
@@ -188,7 +187,7 @@ def _models(rows: Sequence[Row], _: Row) -> str:
             *(f"{engine}, ms" for engine in engines),
             "Speed-up over the unfused file",
             _OVER_THE_FASTEST,
-            f"The same {WITH_OPTIONS}",
+            "The same with `--unpad --precision float32`",
         ),
         (
             [

@@ -41,7 +41,7 @@ class Exported:
         torch.testing.assert_close(actual, {"loss": loss, **dict(zip(names, grads, strict=True))}, atol=3e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["bert", "llama"])
+@pytest.mark.parametrize("kind", ["bert", pytest.param("llama", marks=pytest.mark.large)])
 def test_language_models_at_other_sizes(kind):
     model, example = models.language_model(kind), models.sentences()
     exported = Exported(model, example, **varying(example, 0, 1))
