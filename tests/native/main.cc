@@ -24,7 +24,7 @@ constexpr Family kFamilies[] = {
     {"attention", test_attention, 120, 1200, 200'000},
     {"rounded_attention", test_rounded_attention, 60, 600, 600'000},
     {"unpadded_attention", test_unpadded_attention, 80, 800, 600'000},
-    {"unpadding", test_unpadding, 20, 200, 100'000},
+    {"unpadding", test_unpadding, 60, 200, 600'000},
     {"deformable_attention", test_deformable_attention, 60, 600, 100'000},
     {"softmax_dropout", test_softmax_dropout, 40, 400, 100'000},
     {"dropout", test_dropout, 20, 200, 150'000},
