@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <array>
 
-#include "gemm/register_tile.h"
+#include "gemm/ahead.h"
 
 #if HWY_TARGET == HWY_AVX3
 ORTOPS_BEGIN_KERNELS
@@ -147,6 +147,7 @@ Tile amx_tile(DType weights) {
   const bool is_int8 = weights == DType::kInt8;
   return {is_int8 ? Encoding::kInt8 : Encoding::kBfloat16,
           kSegmentLines * depths_per_line(weights),
+          kLinesPerBlock * depths_per_line(weights),
           kRows,
           is_int8 ? multiply_in_tiles<true> : multiply_in_tiles<false>,
           configure,

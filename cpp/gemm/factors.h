@@ -22,10 +22,13 @@ class Factors {
   // A row's encoding depends on that row alone. An infinity counts as NaN.
   void encode(int64_t row, const float* values, int64_t depth);
 
-  // Multiplies the first `rows` by the patch, into `sums`, whose rows are kGroupColumns apart. Meanwhile it fetches
-  // the start of `next`, if that has weights, and runs errands.
-  void multiply(int64_t rows, const Patch& patch, float* sums, bool accumulate, const Patch& next,
-                Errands& errands) const;
+  // Takes rows that are `stride` apart where they lie, in place of encoding them, if the tile can read them there.
+  bool borrow(const float* rows, int64_t depth, int64_t stride, bool are_cold);
+
+  // Multiplies the first `rows` by the patch, into `sums`, whose rows are kGroupColumns apart, or as far as it reaches
+  // into `ending`. Meanwhile it fetches the start of `next`, if that has weights, and runs errands.
+  void multiply(int64_t rows, const Patch& patch, float* sums, bool accumulate, const Ending& ending, const Patch& next,
+                Errands& errands);
 
  private:
   const Tile& tile_;
@@ -33,6 +36,9 @@ class Factors {
   // Segment after segment, so that a block reads adjacent memory.
   Buffer<std::byte> encoded_;
   Buffer<float> scales_;
+  const float* borrowed_ = nullptr;
+  int64_t borrowed_stride_ = 0;
+  bool are_cold_ = false;
 };
 
 }  // namespace ortops::ORTOPS_ISA

@@ -20,15 +20,47 @@ enum class Encoding : uint8_t {
   kFloat32,
   kBfloat16,
   kInt8,
-  kUint8,  // with 128 added
-  kInt16,  // the even depths, and after kSegmentBytes the odd ones
+  kUint8,       // with 128 added
+  kInt16,       // the even depths, and after kSegmentBytes the odd ones
+  kSmallPairs,  // no two neighbours add up to more than 128, and after kSegmentBytes comes the `Excess`
 };
 
 inline constexpr int64_t kSegmentBytes = kSegmentLines * kWordBytes;
-constexpr int64_t row_bytes(Encoding encoding) { return (encoding == Encoding::kInt16 ? 2 : 1) * kSegmentBytes; }
+
+// x86's 8-bit multiply adds two products into 16 bits. With unsigned weights, that cannot saturate for a small pair.
+// Rotated rows have few others, in about one word of 18, so those words give up their odd bytes to a list.
+struct alignas(kCacheLine) Excess {
+  int32_t offset;  // undoes the 128 that is added to each weight
+  int32_t count;
+  uint8_t lines[kSegmentLines];
+  int32_t words[kSegmentLines];
+};
+
+constexpr int64_t row_bytes(Encoding encoding) {
+  if (encoding == Encoding::kSmallPairs) return kSegmentBytes + sizeof(Excess);
+  return (encoding == Encoding::kInt16 ? 2 : 1) * kSegmentBytes;
+}
+
+// Complete sums can go from the registers to an output, as sum * scale + bias + residual.
+struct Ending {
+  float* output = nullptr;          // null if they stay sums
+  const float* residual = nullptr;  // may be null
+  int64_t stride = 0;               // between the rows of both
+  const float* scale = nullptr;
+  const float* bias = nullptr;
+  int64_t columns = 0;  // the later ones stay sums
+
+  [[nodiscard]] Ending from(int64_t column) const {
+    if (column >= columns) return {};
+    return {output + column, residual == nullptr ? nullptr : residual + column, stride, scale + column, bias + column,
+            columns - column};
+  }
+};
 
 struct TileBlock {
-  const std::byte* factors;  // `row_bytes` apart, with room for a multiple of the tile's `row_step`
+  const std::byte* factors;  // with room for a multiple of the tile's `row_step`, unless they are float32
+  int64_t factor_stride;     // `row_bytes`, unless they are float32
+  bool factors_are_cold;     // float32 ones that may not be in any cache
   const float* row_scales;   // of an integer encoding
   int64_t rows;
   Chunk weights;
@@ -36,6 +68,7 @@ struct TileBlock {
   const int32_t* offsets;  // of each column, for kUint8
   float* sums;             // rows are kGroupColumns apart
   bool accumulate;
+  Ending ending;
   Chunk ahead;  // what the next block will read, to be fetched meanwhile
   Errands* errands;
 };
@@ -44,11 +77,15 @@ struct TileBlock {
 struct Tile {
   Encoding encoding;
   int64_t segment_depth;
-  int64_t row_step;  // it works best on a multiple of this many rows
+  int64_t depth_step;  // it takes a multiple of this many depths, a power of two
+  int64_t row_step;    // it works best on a multiple of this many rows
   void (*multiply)(const TileBlock&);
   // Around a thread's blocks.
   void (*enter)() = [] {};
   void (*leave)() = [] {};
+  bool takes_endings = false;
+
+  [[nodiscard]] int64_t padded(int64_t depth) const { return ((depth - 1) | (depth_step - 1)) + 1; }
 };
 
 Tile tile_for(TileSet tiles, DType weights);

@@ -1,12 +1,13 @@
 // Each tile's one instruction, and the table that picks a tile. An instruction beyond this file's instruction set is
 // written in assembly, so the compiler can never use its feature elsewhere.
-#include "gemm/register_tile.h"
+#include "gemm/register_loops.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 namespace {
 
 struct AsStored {
+  static constexpr bool kConverts = false;
   static constexpr int kParts = 1;
   static constexpr int64_t kLines = kSegmentLines;
   static HWY_INLINE Words part(Words stored, int /*part*/) { return stored; }
@@ -16,12 +17,19 @@ struct AsStored {
 struct Float32 : AsStored {
   static constexpr Encoding kEncoding = Encoding::kFloat32;
   static HWY_INLINE Vec add(Vec sum, Words row, Words weights) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+    // Left to choose among the three forms, the compiler moves the sums from register to register.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(row.raw), "v"(weights.raw));
+    return sum;
+#else
     return hn::MulAdd(hn::BitCast(kF, row), hn::BitCast(kF, weights), sum);
+#endif
   }
 };
 
 // Without hardware for bfloat16, the weights become float32 and the rows stay so.
 struct WidenedBfloat16 : Float32 {
+  static constexpr bool kConverts = true;
   static constexpr int kParts = 2;
   static constexpr int64_t kLines = kSegmentLines / 2;
   static HWY_INLINE Words part(Words stored, int part) {
@@ -30,9 +38,29 @@ struct WidenedBfloat16 : Float32 {
   static constexpr int64_t word(int64_t line, int part) { return 2 * line + part; }
 };
 
-// Without a dot product, both factors become 16-bit. x86's 8-bit multiply would saturate its sums.
-struct WidenedInt8 {
+#if HWY_TARGET == HWY_AVX3
+// Without a dot product: three instructions for 64 products, where 16-bit factors would take four.
+struct PlainInt8 : AsStored {
+  static constexpr Encoding kEncoding = Encoding::kSmallPairs;
+  static constexpr bool kConverts = true;
+  static HWY_INLINE Words part(Words stored, int /*part*/) {
+    return hn::Xor(stored, hn::Set(kI, static_cast<int32_t>(0x80808080)));
+  }
+  static HWY_INLINE Words add(Words sum, Words row, Words weights) {
+    // As one unit, or the compiler regroups the additions and runs out of registers.
+    Words products;
+    asm("vpmaddubsw %2, %3, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+        : "+v"(sum.raw), "=&v"(products.raw)
+        : "v"(row.raw), "v"(weights.raw), "v"(hn::Set(kI, 0x00010001).raw));
+    return sum;
+  }
+};
+#else
+// Without a dot product, both factors become 16-bit. With AVX2, small pairs would gain nothing on AMD's processors,
+// which are bound by their multipliers, and would want a seventeenth register.
+struct PlainInt8 {
   static constexpr Encoding kEncoding = Encoding::kInt16;
+  static constexpr bool kConverts = true;
   static constexpr int kParts = 2;
   static constexpr int64_t kLines = kSegmentLines;
   static constexpr hn::Repartition<int16_t, FloatTag> kShorts{};
@@ -42,7 +70,7 @@ struct WidenedInt8 {
   }
   static constexpr int64_t word(int64_t line, int part) { return part * kSegmentLines + line; }
   static HWY_INLINE Words add(Words sum, Words row, Words weights) {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+#if HWY_TARGET == HWY_AVX2
     // As one unit, or the compiler regroups the additions and runs out of registers.
     Words products;
     asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum.raw), "=&v"(products.raw) : "v"(row.raw), "v"(weights.raw));
@@ -52,6 +80,7 @@ struct WidenedInt8 {
 #endif
   }
 };
+#endif
 
 #if HWY_TARGET == HWY_AVX3
 struct Avx512Vnni : AsStored {
@@ -101,7 +130,7 @@ Tile tile_for([[maybe_unused]] TileSet tiles, DType weights) {
 #elif HWY_ARCH_ARM
   if (is_int8 && tiles == TileSet::kNeonDot) return register_tile<NeonDot>(weights);
 #endif
-  return is_int8 ? register_tile<WidenedInt8>(weights) : register_tile<WidenedBfloat16>(weights);
+  return is_int8 ? register_tile<PlainInt8>(weights) : register_tile<WidenedBfloat16>(weights);
 }
 
 }  // namespace ortops::ORTOPS_ISA

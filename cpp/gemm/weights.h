@@ -23,7 +23,7 @@ inline constexpr int64_t kSegmentLines = 96;
 
 constexpr int64_t depths_per_line(DType dtype) { return kWordBytes / size_of(dtype); }
 constexpr int64_t lines_for(int64_t depth, DType dtype) {
-  return round_up(ceil_div(depth, depths_per_line(dtype)), kLinesPerBlock);
+  return ceil_div(depth * size_of(dtype), kLinesPerBlock * kWordBytes) * kLinesPerBlock;
 }
 
 // Some lines of adjacent panels.
@@ -31,6 +31,8 @@ struct Chunk {
   const std::byte* data = nullptr;
   int64_t panel_stride = 0;
   int64_t lines = 0;
+
+  [[nodiscard]] Chunk from(int64_t panel) const { return {data + panel * panel_stride, panel_stride, lines}; }
 };
 
 struct Weights {

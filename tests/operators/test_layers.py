@@ -80,6 +80,29 @@ def test_a_row_has_the_same_bits_in_any_company(generator, precision):
             assert_same_bits(run_session(session, {"input": rows[part], **weights})[0], expected[part])
 
 
+@pytest.mark.usefixtures("_every_tile")
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("depth", "width"), [(67, 70), (202, 144)])
+def test_the_bits_do_not_depend_on_how_rows_are_read_and_written(generator, precision, depth, width):
+    """Many rows of a narrow layer are read in place, and whole panels go from the registers to the output."""
+    weights = layer(generator, depth, width, precision)
+    rows, residual = (torch.randn(101, size, generator=generator) for size in (depth, width))
+    expected = torch.cat([linear(row[None], weights) for row in rows[:14]]) + residual[:14]
+    for count in (5, 11, 14, 101):
+        result = linear(rows[:count], {**weights, "residual": residual[:count]})
+        assert_same_bits(result[:14], expected[:count])
+    assert_same_bits(linear(rows, weights, activation=1), linear(rows, weights).relu())
+
+
+@pytest.mark.usefixtures("_every_tile")
+def test_an_infinite_weight_gives_infinities_in_its_own_column(generator):
+    rows, weight = torch.rand(70, 40, generator=generator) + 1, torch.randn(40, 64, generator=generator)
+    weight[5, 0] = math.inf
+    result = linear(rows, stored(weight, "float32"))
+    assert result[:, 0].isposinf().all()
+    assert result[:, 1:].isfinite().all()
+
+
 def test_all_tiles_agree_in_int8(generator, monkeypatch):
     monkeypatch.delenv("ORTOPS_ISA", raising=False)
     rows, weights = torch.randn(40, HIDDEN, generator=generator), layer(generator, HIDDEN, 90, "int8")
@@ -93,8 +116,9 @@ def test_all_tiles_agree_in_int8(generator, monkeypatch):
 
 @pytest.mark.usefixtures("_every_tile")
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_nan_and_infinity_spoil_their_own_row_and_zeros_give_the_bias(generator, precision):
-    weights, rows = layer(generator, DEPTH, 70, precision), torch.randn(5, DEPTH, generator=generator)
+@pytest.mark.parametrize("count", [5, 70])
+def test_nan_and_infinity_spoil_their_own_row_and_zeros_give_the_bias(generator, precision, count):
+    weights, rows = layer(generator, DEPTH, 70, precision), torch.randn(count, DEPTH, generator=generator)
     rows[4] = 0
     spoiled = rows.clone()
     spoiled[0, 0], spoiled[1, 130], spoiled[2, -1] = math.nan, math.inf, -math.inf

@@ -68,6 +68,13 @@ class Entered {
   const Tile& tile_;
 };
 
+// The strips of all projections are numbered as one list.
+int64_t strips_of(const LinearArgs& args) {
+  int64_t strips = 0;
+  for (int64_t i = 0; i < args.count; ++i) strips += ceil_div(args.projections[i].width(), kStripColumns);
+  return strips;
+}
+
 // The group of a projection that starts at `column`, and ends by `end`.
 Patch group_of(const Layer& layer, int64_t column, int64_t end) {
   if (column >= end) return {};
@@ -77,10 +84,25 @@ Patch group_of(const Layer& layer, int64_t column, int64_t end) {
 // What `finish` will touch. A residual that repeats is in the cache already.
 Errands errands_for(const Projection& projection, Range rows, int64_t column, int64_t columns) {
   Errands errands;
+  if (columns == 0) return errands;
   errands.add(projection.output + rows.first * projection.width() + column, rows.count, columns, projection.width());
   if (projection.residual.period >= rows.first + rows.count)
     errands.add(projection.residual.at(rows.first, column), rows.count, columns, projection.width());
   return errands;
+}
+
+Ending ending_for(const Tile& tile, const Projection& projection, Range rows, const Patch& group) {
+  return tile.takes_endings ? ending_of(projection, rows.first, rows.count, group.first_column, group.columns)
+                            : Ending();
+}
+
+// Finishes the columns of a group that no tile has ended.
+void finish_rest(const Projection& projection, int64_t row, const Patch& group, int64_t ended, const float* sums,
+                 const float* linear_sums) {
+  if (ended == group.columns) return;
+  const int64_t column = group.first_column + ended;
+  finish(projection, row, column, group.columns - ended, sums + ended, linear_sums,
+         projection.output + row * projection.width() + column);
 }
 
 // One thread's block of input rows, and its sums for one group of columns.
@@ -98,6 +120,11 @@ class RowBlock {
   void read(Range rows) {
     if (rows.first == rows_.first) return;
     rows_ = rows;
+    // For few rows, or many columns, a copy costs next to nothing and suits the caches better.
+    if (args_.before.kind == NormKind::kNone && rows.count >= kFewestRows &&
+        strips_of(args_) * kStripColumns <= kGroupColumns &&
+        factors_.borrow(args_.input + rows.first * depth_, depth_, depth_, true))
+      return;
     for (int64_t r = 0; r < rows.count; ++r) {
       const float* values = args_.input + (rows.first + r) * depth_;
       if (args_.before.kind != NormKind::kNone) {
@@ -108,20 +135,18 @@ class RowBlock {
     }
   }
 
-  void multiply(const Projection& projection, const Patch& group, const Patch& next, Errands& errands) {
+  void multiply(const Projection& projection, const Patch& group, const Ending& ending, const Patch& next,
+                Errands& errands) {
     Patch linear_half = group;
     linear_half.weights = &projection.linear_half.weights;
-    factors_.multiply(rows_.count, group, sums_.get(), false, projection.is_gated() ? linear_half : next, errands);
-    if (projection.is_gated()) factors_.multiply(rows_.count, linear_half, linear_sums_, false, next, errands);
+    factors_.multiply(rows_.count, group, sums_.get(), false, ending, projection.is_gated() ? linear_half : next,
+                      errands);
+    if (projection.is_gated()) factors_.multiply(rows_.count, linear_half, linear_sums_, false, {}, next, errands);
   }
 
-  // Finishes a row of the last product, in place if `to` is null. Returns where it is.
-  const float* finish_row(const Projection& projection, const Patch& group, int64_t r, float* to = nullptr) {
-    float* sums = &sums_[r * kGroupColumns];
-    if (to == nullptr) to = sums;
-    finish(projection, rows_.first + r, group.first_column, group.columns, sums, linear_sums_ + r * kGroupColumns, to);
-    return to;
-  }
+  // Of a row of the last product.
+  [[nodiscard]] float* sums(int64_t r) const { return &sums_[r * kGroupColumns]; }
+  [[nodiscard]] const float* linear_sums(int64_t r) const { return linear_sums_ + r * kGroupColumns; }
 
  private:
   const LinearArgs& args_;
@@ -140,14 +165,7 @@ void normalize_output(const LinearArgs& args, int64_t row) {
   normalize(args.after, values, projection.width(), values);
 }
 
-// The strips of all projections are numbered as one list.
-int64_t strips_of(const LinearArgs& args) {
-  int64_t strips = 0;
-  for (int64_t i = 0; i < args.count; ++i) strips += ceil_div(args.projections[i].width(), kStripColumns);
-  return strips;
-}
-
-void project(const LinearArgs& args, RowBlock& block, Range rows, Range strips, bool completes_rows) {
+void project(const LinearArgs& args, const Tile& tile, RowBlock& block, Range rows, Range strips, bool completes_rows) {
   struct Group {
     const Projection* projection = nullptr;
     Patch patch;
@@ -172,11 +190,13 @@ void project(const LinearArgs& args, RowBlock& block, Range rows, Range strips, 
     strip += ceil_div(group.patch.columns, kStripColumns);
     next = group_at(strip);
     const Projection& projection = *group.projection;
-    Errands errands = errands_for(projection, rows, group.patch.first_column, group.patch.columns);
-    block.multiply(projection, group.patch, next.patch, errands);
+    const Patch& patch = group.patch;
+    const Ending ending = ending_for(tile, projection, rows, patch);
+    Errands errands =
+        errands_for(projection, rows, patch.first_column + ending.columns, patch.columns - ending.columns);
+    block.multiply(projection, patch, ending, next.patch, errands);
     for (int64_t r = 0; r < rows.count; ++r) {
-      float* row = projection.output + (rows.first + r) * projection.width();
-      block.finish_row(projection, group.patch, r, row + group.patch.first_column);
+      finish_rest(projection, rows.first + r, patch, ending.columns, block.sums(r), block.linear_sums(r));
       if (completes_rows && next.projection == nullptr) normalize_output(args, rows.first + r);
     }
   }
@@ -204,11 +224,15 @@ class WholeBlock {
         return Patch{&down_.layer.weights, column, std::min(kGroupColumns, width - column), first, group.columns};
       };
       Errands errands = first + kGroupColumns < up_.width() ? Errands() : errands_for(down_, rows, 0, width);
-      input_.multiply(up_, group, down_at(0), errands);
-      for (int64_t r = 0; r < rows.count; ++r) middle_.encode(r, input_.finish_row(up_, group, r), group.columns);
+      input_.multiply(up_, group, {}, down_at(0), errands);
+      const bool is_borrowed = middle_.borrow(input_.sums(0), group.columns, kGroupColumns, false);
+      for (int64_t r = 0; r < rows.count; ++r) {
+        finish(up_, rows.first + r, first, group.columns, input_.sums(r), input_.linear_sums(r), input_.sums(r));
+        if (!is_borrowed) middle_.encode(r, input_.sums(r), group.columns);
+      }
       for (int64_t column = 0; column < width; column += kGroupColumns)
-        middle_.multiply(rows.count, down_at(column), sums_at(0, column), first > 0, down_at(column + kGroupColumns),
-                         errands);
+        middle_.multiply(rows.count, down_at(column), sums_at(0, column), first > 0, {},
+                         down_at(column + kGroupColumns), errands);
     }
     for (int64_t r = 0; r < rows.count; ++r) {
       const int64_t row = rows.first + r;
@@ -246,7 +270,7 @@ void linear(const LinearArgs& args, Threads& threads) {
     RowBlock block(args, tile, rows.largest());
     const Entered entered(tile);
     for (int64_t task = 0; tasks.take(task);)
-      project(args, block, rows[task / strips.parts], strips[task % strips.parts], strips.parts == 1);
+      project(args, tile, block, rows[task / strips.parts], strips[task % strips.parts], strips.parts == 1);
   });
   if (strips.parts == 1 || args.after.kind == NormKind::kNone) return;
   threads.for_each(args.rows, static_cast<double>(args.rows * args.projections[0].width()),

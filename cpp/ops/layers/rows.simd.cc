@@ -3,7 +3,6 @@
 #include <array>
 #include <cmath>
 
-#include "gemm/tile.h"
 #include "ops/layers/activations.h"
 #include "simd/rows.h"
 
@@ -89,6 +88,18 @@ void finish(const Projection& projection, int64_t row, int64_t first_column, int
     const Vec linear = hn::MulAdd(load(linear_sums + i), lanes.load(scale + i), lanes.load(bias + i));
     lanes.store(lanes.load(to + i) * linear, to + i);
   });
+}
+
+Ending ending_of(const Projection& projection, int64_t first_row, int64_t rows, int64_t first_column, int64_t columns) {
+  const Residual& residual = projection.residual;
+  if (projection.activation != Activation::kNone || projection.is_gated()) return {};
+  if (residual.data != nullptr && first_row % residual.period + rows > residual.period) return {};
+  return {projection.output + first_row * projection.width() + first_column,
+          residual.at(first_row, first_column),
+          projection.width(),
+          or_constant<1>(projection.layer.scale, first_column),
+          or_constant<0>(projection.layer.bias, first_column),
+          columns % kPanelColumns == 0 ? columns : columns / kStripColumns * kStripColumns};
 }
 
 void norm(const NormArgs& args, Threads& threads) {

@@ -1,0 +1,144 @@
+// How register tiles cover a block. Two threads of a core share its front end, so every instruction counts here, even
+// one that fetches nothing new.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/ahead.h"
+#include "gemm/register_tile.h"
+
+ORTOPS_BEGIN_KERNELS
+namespace ortops::ORTOPS_ISA {
+
+// With this many tiles to a block, each has time to spare for fetching: once in as many lines is enough.
+inline constexpr int kManyTiles = 4;
+
+// Few rows are bound by memory, so they fetch at every line. Several tiles share the walk over the next block. A lone
+// one, with no `shared_ahead`, fetches just ahead of itself into the first cache level.
+template <class Dot, int kRows, int kPanels>
+HWY_NOINLINE void multiply_few_rows(const TileBlock& block, int64_t row, int64_t panel, Ahead* shared_ahead) {
+  const Chunk weights = block.weights.from(panel);
+  RegisterTile<Dot, kRows, kPanels, false> tile(block, row, panel, weights);
+  const std::byte* const end = weights.data + weights.lines * kLineBytes;
+  if (kRows > kTileRows || shared_ahead == nullptr) {
+    constexpr int64_t kLead = 16 * kLineBytes;
+    uintptr_t lead = kLead;
+    for (const std::byte* stop = end - std::min(kLead, end - weights.data);; stop = end) {
+      while (tile.next_line() != stop) {
+        prefetch_for_now<kPanels>(address_of(tile.next_line()) + lead, weights.panel_stride);
+        tile.template add_lines<1>();
+      }
+      if (stop == end) break;
+      lead = address_of(block.ahead.data) + panel * block.ahead.panel_stride - address_of(stop);
+    }
+  } else {
+    Ahead ahead = *shared_ahead;
+    do {
+      ahead.step<kPanels>();
+      tile.template add_lines<1>();
+    } while (tile.next_line() != end);
+    *shared_ahead = ahead;
+  }
+  tile.write();
+}
+
+// Whole tiles, on weights that become operands once for all.
+template <class Dot>
+HWY_NOINLINE void multiply_many_rows(const TileBlock& block, int64_t rows, int64_t panel) {
+  Chunk weights = block.weights.from(panel);
+  using Registers = RegisterTile<Dot, kTileRows, kTilePanels, Dot::kConverts>;
+  constexpr int64_t kSplitBytes = Dot::kLines * Registers::kLineStride;
+  HWY_ALIGN_MAX std::byte split[Dot::kConverts ? kTilePanels * kSplitBytes : 1];
+  if constexpr (Dot::kConverts) {
+    for (int64_t p = 0; p < kTilePanels; ++p) {
+      for (int64_t line = 0; line < weights.lines; ++line) {
+        for (int64_t at = 0; at < kLineBytes; at += sizeof(Words)) {
+          const Words stored = load_words(weights.data + p * weights.panel_stride + line * kLineBytes + at);
+          for (int part = 0; part < Dot::kParts; ++part) {
+            std::byte* to = split + p * kSplitBytes + (line * Dot::kParts + part) * kLineBytes + at;
+            hn::Store(Dot::part(stored, part), kI, reinterpret_cast<int32_t*>(to));
+          }
+        }
+      }
+    }
+    weights = {split, kSplitBytes, weights.lines};
+  }
+  const int64_t steps = weights.lines / kManyTiles;
+  const std::byte* const last_step = weights.data + steps * kManyTiles * Registers::kLineStride;
+  const std::byte* const end = weights.data + weights.lines * Registers::kLineStride;
+  Ahead ahead(block.ahead, panel, std::max<int64_t>(1, rows / kTileRows * steps));
+  const Chores<kTileRows, kTilePanels> chores(block, panel * kPanelColumns, steps);
+  for (int64_t row = 0; row < rows; row += kTileRows) {
+    const auto [first, second] = chores.of_tile(row);
+    Registers tile(block, row, panel, weights);
+    if (first != 0) {
+      for (const int64_t* offset = chores.offsets(); tile.next_line() != last_step; ++offset) {
+        ahead.step<kTilePanels>();
+        prefetch_line(first + *offset);
+        prefetch_line(second + *offset);
+        tile.template add_lines<kManyTiles>();
+      }
+    } else {
+      while (tile.next_line() != last_step) {
+        ahead.step<kTilePanels>();
+        tile.template add_lines<kManyTiles>();
+      }
+    }
+    if constexpr (Dot::kEncoding < Encoding::kInt8) {
+      while (tile.next_line() != end) tile.template add_lines<1>();
+    }
+    tile.write();
+  }
+}
+
+template <class Dot, int kPanels>
+HWY_INLINE void multiply_panels(const TileBlock& block, int64_t panel) {
+  const auto multiply_from = [&](int64_t row, Ahead* ahead) ORTOPS_INLINE {
+    with_constant<kTileRows>(block.rows - row, [&](auto rows) ORTOPS_INLINE {
+      multiply_few_rows<Dot, decltype(rows)::value, kPanels>(block, row, panel, ahead);
+    });
+  };
+  const bool are_many = kPanels == kTilePanels && block.rows / kTileRows >= kManyTiles;
+  int64_t row = are_many ? block.rows / kTileRows * kTileRows : 0;
+  if (are_many) multiply_many_rows<Dot>(block, row, panel);
+  if (row == block.rows) return;
+  if (block.rows - row <= kTileRows) return multiply_from(row, nullptr);
+  Ahead ahead(block.ahead, panel, ceil_div(block.rows, kTileRows) * block.weights.lines);
+  for (; row < block.rows; row += kTileRows) multiply_from(row, &ahead);
+}
+
+// Twice the rows on half the panels, so that the weights stream by without a pause.
+template <class Dot>
+HWY_INLINE void multiply_tall(const TileBlock& block) {
+  with_constant<kTileRows>(block.rows - kTileRows, [&](auto more) ORTOPS_INLINE {
+    for (int64_t panel = 0; panel < kTilePanels; panel += kTilePanels / 2)
+      multiply_few_rows<Dot, kTileRows + decltype(more)::value, kTilePanels / 2>(block, 0, panel, nullptr);
+  });
+}
+
+template <class Dot>
+void multiply_block(const TileBlock& block) {
+  if (block.panels != kTilePanels) {
+    for (int64_t panel = 0; panel < block.panels; ++panel) multiply_panels<Dot, 1>(block, panel);
+    return;
+  }
+  if constexpr (kTilePanels > 1) {
+    if (block.rows > kTileRows && block.rows - kTileRows <= kTileRows &&
+        block.factor_stride == row_bytes(Dot::kEncoding))
+      return multiply_tall<Dot>(block);
+  }
+  multiply_panels<Dot, kTilePanels>(block, 0);
+}
+
+template <class Dot>
+Tile register_tile(DType weights) {
+  return {.encoding = Dot::kEncoding,
+          .segment_depth = Dot::kLines * depths_per_line(weights),
+          .depth_step = depths_per_line(weights) * (weights == DType::kInt8 ? kLinesPerBlock : 1),
+          .row_step = kTileRows,
+          .multiply = multiply_block<Dot>,
+          .takes_endings = true};
+}
+
+}  // namespace ortops::ORTOPS_ISA
+ORTOPS_END_KERNELS
