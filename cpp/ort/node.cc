@@ -117,14 +117,17 @@ Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info)
     attributes_.push_back(read_attribute(api, info, setting.name, setting.fallback));
   }
   for (size_t index = 0; index < op.inputs.size(); ++index) constants_.push_back(constant_input(api, info, index));
+  inputs_ = constants_;
 }
 
 OrtStatus* Node::compute(OrtKernelContext* context) const noexcept {
   return guarded(api_, [&] {
     SessionHost host(api_, context, cores_, constants_, prepared_);
-    std::vector<Tensor> inputs = constants_;
+    const std::unique_lock lock(using_inputs_, std::try_to_lock);
+    std::vector<Tensor> copy = lock ? std::vector<Tensor>() : constants_;
+    std::vector<Tensor>& inputs = lock ? inputs_ : copy;
     for (size_t index = 0; index < inputs.size(); ++index) {
-      if (!inputs[index].present()) inputs[index] = host.input(index);
+      if (!constants_[index].present()) inputs[index] = host.input(index);
     }
     Call(op_, inputs, attributes_, isa_, tiles_, host).run();
   });

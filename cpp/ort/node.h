@@ -1,6 +1,7 @@
 // One node of a session.
 #pragma once
 
+#include <mutex>
 #include <vector>
 
 #include "core/operator.h"
@@ -26,6 +27,9 @@ class Node {
   // By input, and absent for one that varies. Most inputs are constant, and asking the runtime for one is slow.
   std::vector<Tensor> constants_;
   mutable std::vector<Prepared> prepared_;  // by input
+  // The constants, with the other inputs of some run. One that finds the lock taken makes a copy of its own.
+  mutable std::vector<Tensor> inputs_;
+  mutable std::mutex using_inputs_;
 };
 
 }  // namespace ortops::ort
