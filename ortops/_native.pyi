@@ -24,6 +24,9 @@ def later_fields(name: str, /) -> dict[str, int]:
 def use_parallel_for(address: int, /) -> None:
     """Take threads from the `torch_parallel_for` at this address."""
 
+def release_free_memory() -> None:
+    """Hand freed heap memory back to the system."""
+
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]:
     """All that this machine can run, slowest first."""

@@ -14,6 +14,7 @@ from typing import Any
 
 import onnxruntime
 
+from ortops import _native
 from ortops._library import get_library_path
 
 _OLDEST_ONNXRUNTIME = (1, 24)
@@ -21,6 +22,7 @@ _OLDEST_ONNXRUNTIME = (1, 24)
 _HOST_PROVIDERS = {f"{name}ExecutionProvider" for name in ("CPU", "Azure", "Xnnpack", "Dnnl", "ACL", "OpenVINO")}
 # How protobuf writes `domain = "ortops"` in a node. Looking for it is far cheaper than parsing the model.
 _NODE_OF_OURS = b"\x3a\x06ortops"
+_SMALL_MODEL_BYTES = 2**20
 
 _registered: weakref.WeakSet[onnxruntime.SessionOptions] = weakref.WeakSet()
 
@@ -73,6 +75,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         super().__init__(path_or_bytes, register(sess_options), providers, provider_options, **kwargs)
+        if not isinstance(path_or_bytes, bytes) or len(path_or_bytes) > _SMALL_MODEL_BYTES:
+            _native.release_free_memory()  # loading leaves holes in the heap, up to a fifth of the file's size
         asked = (provider if isinstance(provider, str) else provider[0] for provider in providers or ())
         devices = sorted({*asked, *self.get_providers()} - _HOST_PROVIDERS)
         if devices and _has_our_nodes(path_or_bytes):

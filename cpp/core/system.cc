@@ -13,6 +13,7 @@
 
 #ifdef __linux__
 #include <dirent.h>
+#include <malloc.h>
 #include <sched.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
@@ -172,6 +173,12 @@ bool request_amx_permission() { return true; }
 void prefer_huge_pages(void* /*data*/, int64_t /*bytes*/) {}
 
 #endif
+
+void release_free_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
 
 #ifdef __APPLE__
 namespace {

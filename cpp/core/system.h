@@ -27,6 +27,9 @@ bool has_arm_dot_product();
 // Faulting in a large fresh block page by page can cost more than the kernel that fills it.
 void prefer_huge_pages(void* data, int64_t bytes);
 
+// Hands freed heap memory back to the system. Only glibc needs telling.
+void release_free_memory();
+
 // The path of the program or library that holds an address. Empty if there is none.
 std::string library_at(const void* address);
 

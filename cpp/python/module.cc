@@ -159,6 +159,7 @@ PYBIND11_MODULE(_native, module) {  // NOLINT
   module.def("use_parallel_for", [](const py::int_& address) {
     parallel_for = reinterpret_cast<ParallelFor>(PyLong_AsVoidPtr(address.ptr()));
   });
+  module.def("release_free_memory", release_free_memory, py::call_guard<py::gil_scoped_release>());
   module.def("instruction_set", [] { return to_string(isa()); });
   module.def("instruction_sets", [] {
     py::list names;
