@@ -1,6 +1,7 @@
 """Unpack conda-forge's build of this Python version for another platform: `create_python.py PLATFORM FOLDER`."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -22,3 +23,4 @@ async def create(platform: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(create(sys.argv[1], Path(sys.argv[2]).resolve()))
+    os._exit(0)  # rattler's threads can crash Python's shutdown

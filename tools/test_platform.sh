@@ -18,6 +18,8 @@ case $platform in
     command -v clang++-19 >/dev/null || need clang++ "clang-19 lld-19"
     need x86_64-w64-mingw32-g++-posix g++-mingw-w64-x86-64-posix
     need wine "wine wine64"
+    is_old_wine() { [[ $(wine --version 2>/dev/null) == wine-[89].* ]]; }
+    ! is_old_wine || need mmdebstrap "mmdebstrap debian-archive-keyring"
     conda_platform=win-64 wheel_platform=win_amd64 toolchain=windows
     pip_platforms=(--platform win_amd64)
     processors=(host)
@@ -32,7 +34,7 @@ case $platform in
     prepare() {
       trap 'wineserver --kill || true' EXIT
       [[ -d $WINEPREFIX ]] || wine wineboot --init
-      [[ $(wine --version) == wine-[89].* && ! -f $prefix/propsys.dll ]] || return 0
+      is_old_wine && [[ ! -f $prefix/propsys.dll ]] || return 0
       # ONNX Runtime imports VariantToString, which came with Wine 10.
       download_debian "$folder/wine-10" download libwine
       dpkg-deb --fsys-tarfile "$folder"/wine-10/libwine_*.deb |
@@ -71,7 +73,8 @@ esac
 
 step "Fetch Python $version and the dependencies"
 if [[ ! $prefix/.ready -nt pyproject.toml ]]; then
-  [[ -d $prefix ]] || python tools/create_python.py $conda_platform "$prefix"
+  rm -rf "$prefix"
+  python tools/create_python.py $conda_platform "$prefix"
   mapfile -t dependencies < <(python -c '
 import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")')

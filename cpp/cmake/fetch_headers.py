@@ -5,6 +5,7 @@ No wheel ships them. They are the same on every platform, so the linux-64 packag
 
 import asyncio
 import hashlib
+import os
 import shutil
 import sys
 import tempfile
@@ -39,3 +40,4 @@ def fetch(name: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     fetch(sys.argv[1], Path(sys.argv[2]))
+    os._exit(0)  # rattler's threads can crash Python's shutdown
