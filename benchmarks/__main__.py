@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import json
 import re
 import sys
@@ -16,31 +17,20 @@ from ortops._options import PRECISIONS
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "benchmarks"
-# Each group names its own machine in the docs, and is published as a whole.
-GROUPS = (
-    ("serving", "generation", "prepared", "costs", "products"),
-    ("operators", "models", "training", "sweep", "avx2", "threads", "growth"),
-)
-SECTIONS = tuple(name for group in GROUPS for name in group)
+_SERVING_MODULES = {
+    "serving": "serving.measuring",
+    "generation": "serving.generation",
+    "prepared": "serving.prepared",
+    "costs": "serving.costs",
+    "products": "products",
+}
+SECTIONS = (*_SERVING_MODULES, "operators", "models", "training", "sweep", "avx2", "threads", "growth")
 
 
 def _jobs(section: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
     # Imported here because each measuring process imports this module again, and must stay free of PyTorch.
-    from benchmarks.serving import costs, generation, measuring, prepared
-
-    if module := {"generation": generation, "prepared": prepared, "costs": costs}.get(section):
-        yield from module.jobs(CACHE)
-        return
-
-    if section == "serving":
-        for name, work, precision in measuring.rows():
-            yield name, functools.partial(measuring.measure, work, precision, CACHE)
-        return
-
-    if section == "products":
-        from benchmarks import products
-
-        yield from products.jobs()
+    if module := _SERVING_MODULES.get(section):
+        yield from importlib.import_module(f"benchmarks.{module}").jobs(CACHE)
         return
 
     from benchmarks import attention, contest, deformable_attention, row_operators, scaling, training_step, whole_models
@@ -116,7 +106,7 @@ def main() -> None:
             print(f"\n{tables.section(section, measured, results['machine'])}")
             print(*tables.shortfalls(measured), sep="\n", file=sys.stderr)
     if arguments.publish:
-        sections = [name for group in GROUPS if set(group) & set(arguments.sections) for name in group]
+        sections = publish.sections_with(arguments.sections, results["machine"])
         if missing := [name for name in sections if dict(_jobs(name)).keys() - results.get(name, {}).keys()]:
             sys.exit(f"Nothing was published: some rows have not been measured in {', '.join(missing)}")
         publish.write(results, sections, ROOT)

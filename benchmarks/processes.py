@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -67,3 +68,9 @@ class Remote(ProcessPoolExecutor):
     def rise_in_bytes(self) -> int:
         """How far one run lifts the peak above the memory in use before it."""
         return int(self._call(_rise))
+
+
+@contextlib.contextmanager
+def started(makers: Mapping[str, Callable[[], Any]]) -> Iterator[dict[str, Remote]]:
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(Remote(make)) for name, make in makers.items()}

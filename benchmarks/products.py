@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,16 +48,21 @@ def _ours(rows: Floats, weight: Floats, precision: Precision) -> Runner:
     return engines.bound_onnx_runtime(engines.small_model({"rows": rows}, build), {"rows": rows})
 
 
-def _in_int8(array: Floats, axis: int | None) -> tuple[NDArray[np.int8], Floats]:
-    scale = np.abs(array).max(axis=axis) / np.float32(127)
+def _in_int8(array: Floats, axis: int | None, levels: int = 127) -> tuple[NDArray[np.int8], Floats]:
+    scale = np.abs(array).max(axis=axis) / np.float32(levels)
     return np.rint(array / scale).astype(np.int8), scale
+
+
+def _weight_for_peers(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
+    """Without VNNI, their sums can saturate unless the weights have only 7 bits."""
+    return _in_int8(weight, 0, 127 if "VNNI" in machine.features() else 63)
 
 
 def _onnx_runtime(rows: Floats, weight: Floats, precision: Precision) -> Runner:
     def build(g: Builder, inputs: dict[str, Any]) -> Any:
         if precision == "float32":
             return [g.MatMul(inputs["rows"], weight)]
-        return g.node("DynamicQuantizeMatMul", [inputs["rows"], *_in_int8(weight, 0)], {}, domain="com.microsoft")
+        return g.node("DynamicQuantizeMatMul", [inputs["rows"], *_weight_for_peers(weight)], {}, domain="com.microsoft")
 
     return engines.bound_onnx_runtime(engines.small_model({"rows": rows}, build), {"rows": rows})
 
@@ -65,7 +71,7 @@ def _onednn(rows: Floats, weight: Floats, precision: Precision) -> Runner:
     """Through PyTorch's own operators, with a packed weight. It gets its rows already rounded to the precision."""
     torch.set_num_threads(THREADS)
     if precision == "int8":
-        (codes, step), (stored, scale) = _in_int8(rows, None), _in_int8(weight, 0)
+        (codes, step), (stored, scale) = _in_int8(rows, None), _weight_for_peers(weight)
         unsigned = torch.from_numpy(codes.view(np.uint8) ^ 128)
         packed = torch.ops.onednn.qlinear_prepack(torch.from_numpy(stored.T.copy()), list(rows.shape))
         scales, zeros = torch.from_numpy(scale), torch.zeros(len(scale), dtype=torch.int64)
@@ -78,7 +84,7 @@ def _onednn(rows: Floats, weight: Floats, precision: Precision) -> Runner:
     return lambda: [torch.ops.mkldnn._linear_pointwise.default(rounded, packed, None, "none", [], "")]
 
 
-def jobs() -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
+def jobs(_cache: Path) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
     for precision in PRECISIONS:
         for rows, depth, width in SHAPES if precision != "bfloat16" or "bfloat16" in machine.features() else ():
             name = f"{counted(rows, 'row')}, {depth} x {width}; {precision}"

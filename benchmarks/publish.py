@@ -10,12 +10,26 @@ from typing import Any
 from benchmarks import tables
 from benchmarks.serving import chart
 
+# Each group names its own machine in the docs, and is published as a whole.
+_SERVING = ("serving", "generation", "prepared", "costs", "products")
+_SERVING_WITHOUT_VNNI = ("serving", "costs", "products")
+_PLAIN_FUSE = ("operators", "models", "training", "sweep", "avx2", "threads", "growth")
+
+
+def sections_with(chosen: Sequence[str], machine: Mapping[str, Any]) -> list[str]:
+    """All that must be published together with the chosen sections."""
+    groups = (_SERVING if machine["features"]["VNNI"] else _SERVING_WITHOUT_VNNI, _PLAIN_FUSE)
+    return [name for group in groups if set(group) & set(chosen) for name in group]
+
 
 def write(results: Mapping[str, Any], sections: Sequence[str], root: Path) -> None:
-    """Rewrite these sections. The serving tables name their machine, so they may come from another than the rest."""
+    """Rewrite these sections. For serving, a processor without VNNI has tables of its own."""
     rows = {name: list(results[name].values()) for name in sections}
     blocks = {name: tables.section(name, rows[name], results["machine"]) for name in sections}
-    if "serving" in rows:
+    if "serving" in rows and not results["machine"]["features"]["VNNI"]:
+        blocks |= {f"{name}_without_vnni": blocks.pop(name) for name in _SERVING_WITHOUT_VNNI}
+        blocks["machine_without_vnni"] = tables.machine(results["machine"])
+    elif "serving" in rows:
         blocks["serving_machine"] = tables.machine(results["machine"])
         blocks["serving_headline"] = tables.serving_headline(rows["serving"])
         first_work = [row for row in rows["serving"] if row["work"] == rows["serving"][0]["work"]]

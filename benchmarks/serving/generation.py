@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import shutil
@@ -18,7 +17,7 @@ from onnxruntime import OrtValue
 import ortops
 from benchmarks import engines
 from benchmarks.engines import OURS
-from benchmarks.processes import Remote
+from benchmarks.processes import started
 from benchmarks.serving.decoders import DecoderFiles
 from benchmarks.serving.works import SMOLLM2, prompt
 from benchmarks.timing import THREADS, take_turns
@@ -83,8 +82,7 @@ def _measure(name: str, shares_cache: bool, files: DecoderFiles) -> dict[str, An
     tokens = prompt(_CACHED + 1)["input_ids"]
     decoder = functools.partial(_decoder, tokens=tokens, shares_cache=shares_cache, heads=heads, width=width)
     expected = decoder(source)()[0].astype(np.float64)
-    with contextlib.ExitStack() as stack:
-        remotes = {key: stack.enter_context(Remote(functools.partial(decoder, path))) for key, path in paths.items()}
+    with started({key: functools.partial(decoder, path) for key, path in paths.items()}) as remotes:
         errors = {key: SMOLLM2.error(expected, own.first_output().astype(float), {}) for key, own in remotes.items()}
         turns = {engine: remote.turn for engine, remote in remotes.items()}
         if shares_cache and shutil.which("llama-bench"):

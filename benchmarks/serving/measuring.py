@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ import numpy as np
 
 from benchmarks import engines, machine
 from benchmarks.engines import OURS
-from benchmarks.processes import Remote
+from benchmarks.processes import started
 from benchmarks.serving.preparing import files_of, fused
 from benchmarks.serving.works import WORKS, Model, Work
 from benchmarks.timing import take_turns
@@ -30,6 +29,11 @@ def rows() -> Iterator[tuple[str, Work, Precision]]:
         for precision in PRECISIONS:
             if precision != "bfloat16" or "bfloat16" in machine.features():
                 yield f"{work.name}; {precision}", work, precision
+
+
+def jobs(cache: Path) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
+    for name, work, precision in rows():
+        yield name, functools.partial(_measure, work, precision, cache)
 
 
 def _peers(model: Model, precision: Precision, cache: Path) -> dict[str, _Peer]:
@@ -65,14 +69,13 @@ def _expected(work: Work, cache: Path) -> Any:
     return engines.onnx_runtime(files_of(work.model, cache).export(), work.feeds())()[0].astype(np.float64)
 
 
-def measure(work: Work, precision: Precision, cache: Path) -> dict[str, Any]:
+def _measure(work: Work, precision: Precision, cache: Path) -> dict[str, Any]:
     feeds, expected = work.feeds(), _expected(work, cache)
     makers = {OURS: functools.partial(engines.onnx_runtime, fused(work.model, cache, True, precision), feeds)}
     for name, (make_file, make_runner) in _peers(work.model, precision, cache).items():
         makers[name] = functools.partial(make_runner, make_file(), feeds)
     errors, failures = {}, {}
-    with contextlib.ExitStack() as stack:
-        remotes = {name: stack.enter_context(Remote(make)) for name, make in makers.items()}
+    with started(makers) as remotes:
         for name, remote in remotes.items():
             try:
                 errors[name] = work.model.error(expected, remote.first_output().astype(np.float64), feeds)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 import ortops
 from benchmarks import engines
-from benchmarks.processes import Remote
+from benchmarks.processes import started
 from benchmarks.serving.preparing import Files, files_of, fused, write_quantize_dynamic
 from benchmarks.serving.samples import sentences
 from benchmarks.serving.works import MINILM, tokens
@@ -60,9 +59,7 @@ def _measure(name: str, source: Callable[[], Path], cache: Path) -> dict[str, An
     ortops.fuse(paths["original"], paths["plain"])
     ortops.fuse(paths["original"], paths["both"], unpad=True, precision="int8")
     expected = engines.onnx_runtime(files.export(), feeds)()[0].astype(np.float64)
-    with contextlib.ExitStack() as stack:
-        makers = {key: functools.partial(engines.onnx_runtime, path, feeds) for key, path in paths.items()}
-        remotes = {key: stack.enter_context(Remote(make)) for key, make in makers.items()}
+    with started({key: functools.partial(engines.onnx_runtime, path, feeds) for key, path in paths.items()}) as remotes:
         errors = {key: MINILM.error(expected, own.first_output().astype(float), feeds) for key, own in remotes.items()}
         seconds: dict[str, float] = {}
         for keys in (("both", "export"), ("original", "plain")):
