@@ -90,7 +90,8 @@ def test_float16_files(keep_io_types, precision):
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_a_quantized_file_stays_in_8_bits(precision, per_channel, tmp_path):
     model = graph(f"x = Gather(table, ids) {BLOCK}", IDS, root=2**0.5)
-    quantize_dynamic(model, tmp_path / "model.onnx", per_channel=per_channel)
+    # Scaled per channel, 8-bit weights are large enough to saturate the reference's sums on a CPU without VNNI.
+    quantize_dynamic(model, tmp_path / "model.onnx", per_channel=per_channel, reduce_range=per_channel)
     quantized = onnx.load(tmp_path / "model.onnx")
     result = becomes(quantized, ["Embedding", "FeedForward"], precision, TOKENS, TOLERANCES["int8"])
     assert stored_types(result.model) == ["INT8"] * 3
