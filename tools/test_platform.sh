@@ -23,12 +23,17 @@ case $platform in
     conda_platform=win-64 wheel_platform=win_amd64 toolchain=windows
     pip_platforms=(--platform win_amd64)
     processors=(host)
-    tests=(tests/{cli,files,platforms} tests/robustness/test_session_options.py)
+    tests=(tests/{cli,files,platforms,fusion,precision,unpadding} tests/compatibility/test_checkpoints.py
+      tests/robustness/test_session_options.py)
     site_packages=$prefix/Lib/site-packages
     python_settings=(Python_INCLUDE_DIR="$prefix/include" Python_LIBRARY="$prefix/libs/python${version/./}.lib"
       PYTHON_MODULE_EXTENSION=.pyd)
-    # NumPy needs more of the C runtime than Wine's has.
-    export WINEPREFIX=$folder/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase,propsys=n,b;mscoree,mshtml,winemenubuilder.exe="
+    export WINEPREFIX=$folder/wine WINEDEBUG=-all
+    export WINE_D3D_CONFIG=renderer=no3d # or, with no display, ONNX Runtime complains as it looks for GPUs
+    # NumPy needs more of the C runtime than Wine's has, and Wine's C++ runtime crashes on top of Microsoft's.
+    # Wine's debugger would turn a crash into exit status 0.
+    export WINEDLLOVERRIDES="ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1,propsys=n,b"
+    WINEDLLOVERRIDES+=";mscoree,mshtml,winemenubuilder.exe,winedbg.exe="
     # Pipes, since Python refuses Wine's handles for some other kinds of stream.
     emulated_python() { true | wine "$prefix/python.exe" "$@" 2>&1 | cat; }
     prepare() {
