@@ -17,6 +17,12 @@ def pytest_configure():
         os.symlink = _skipper("symbolic links")
 
 
+def pytest_collectreport(report):
+    """pytest keeps a module that was skipped halfway, and another that imports from it must be skipped too."""
+    if report.skipped:
+        sys.modules.pop(report.nodeid.removesuffix(".py").replace("/", "."), None)
+
+
 class _WithoutPyTorch:
     """The last finder, so it is asked only for what is not installed."""
 
