@@ -45,6 +45,8 @@ include_directories(cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(instruction_sets baseline avx2 avx512)
   set(highway_targets HWY_SSE2 HWY_AVX2 HWY_AVX3)
+  # Before Ice Lake, a 64-bit division takes up to 90 cycles, which shows in small jobs. Clang avoids it unasked.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-m8bit-idiv>)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(instruction_sets neon)
   set(highway_targets HWY_NEON_WITHOUT_AES)
@@ -56,6 +58,9 @@ file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS cpp/*.simd.cc)
 file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS cpp/core/*.cc cpp/gemm/*.cc cpp/ops/*.cc)
 list(REMOVE_ITEM plain_sources ${simd_sources})
 add_library(kernels STATIC ${plain_sources})
+# Parsing these would take half of the build's time.
+set(common_headers <algorithm> <array> <cmath> <memory> <mutex> <optional> <span> <string> <variant> <vector>)
+target_precompile_headers(kernels PRIVATE ${common_headers})
 if(ORTOPS_ONLY_ISA AND NOT ORTOPS_ONLY_ISA IN_LIST instruction_sets)
   message(FATAL_ERROR "ORTOPS_ONLY_ISA: expected one of ${instruction_sets}, got ${ORTOPS_ONLY_ISA}.")
 endif()
@@ -68,6 +73,9 @@ foreach(isa target IN ZIP_LISTS instruction_sets highway_targets)
   target_include_directories(kernels_${isa} SYSTEM PRIVATE ${HIGHWAY_INCLUDE_DIR})
   target_compile_definitions(kernels_${isa} PRIVATE ORTOPS_ISA=${isa} HWY_BASELINE_TARGETS=${target}
                              HWY_COMPILE_ONLY_STATIC HWY_HEADER_ONLY HWY_DISABLE_PCLMUL_AES)
+  target_precompile_headers(kernels_${isa} PRIVATE ${common_headers} <hwy/highway.h>)
+  # Highway turns these off, for false alarms in the intrinsics. g++ forgets that in a precompiled header.
+  target_compile_options(kernels_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endforeach()
 

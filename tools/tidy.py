@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,9 @@ from pathlib import Path
 
 def main() -> int:
     database = max(Path("build").glob("cp*/compile_commands.json"), key=lambda path: path.stat().st_mtime)
-    commands = {entry["file"]: entry for entry in json.loads(database.read_text())}
+    # Clang has no use for g++'s own options, and cannot read its precompiled headers.
+    entries = json.loads(re.sub(r"-m8bit-idiv|-include \S+cmake_pch\.hxx", "", database.read_text()))
+    commands = {entry["file"]: entry for entry in entries if entry["file"].endswith(".cc")}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         Path(folder, database.name).write_text(json.dumps(list(commands.values())))
 

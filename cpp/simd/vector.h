@@ -1,8 +1,8 @@
 // Highway, set up for the one instruction set that this translation unit is compiled for.
 //
-// The build passes no -m flags. Only code between ORTOPS_BEGIN_KERNELS and ORTOPS_END_KERNELS gets the instruction
-// set, and it lives in that set's namespace. An inline function from any other header is therefore baseline code in
-// every object, whichever copy the linker keeps. So include every header before ORTOPS_BEGIN_KERNELS.
+// The build names no instruction set. Only code between ORTOPS_BEGIN_KERNELS and ORTOPS_END_KERNELS gets the
+// instruction set, and it lives in that set's namespace. An inline function from any other header is therefore baseline
+// code in every object, whichever copy the linker keeps. So include every header before ORTOPS_BEGIN_KERNELS.
 #pragma once
 
 #include <cstdint>
