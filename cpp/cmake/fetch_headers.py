@@ -18,8 +18,8 @@ CHANNEL = "https://conda.anaconda.org/conda-forge/linux-64"
 PACKAGES = {
     "highway": ("libhwy-1.4.0-h10be129_0", "8b70955d5e9a49d08945d4f8e2eab855b2efa5fce9cb9bc5e75d86764e6f2f38"),
     "onnxruntime": (
-        "onnxruntime-cpp-1.20.1-h641f3bf_0_cpu",
-        "7f922be30f5aa09c14ca836f69dc31114d20fbcc44271eb7b4ee4a73c3693541",
+        "onnxruntime-cpp-1.24.2-hc421db2_0_cpu",
+        "b7bfb985994f2fd5efec3e513e07f4ee54b5b452db93f9e3c377fbffc4a1561c",
     ),
 }
 

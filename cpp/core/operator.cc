@@ -10,11 +10,6 @@
 namespace ortops {
 namespace {
 
-template <class Entry>
-size_t index_of(const std::vector<Entry>& entries, Name name) {
-  return std::ranges::find(entries, name, &Entry::name) - entries.begin();
-}
-
 std::string kind_of(const Attribute& attribute) {
   static constexpr std::array kKinds = {"an integer", "a float", "a list of integers"};
   const auto* other = std::get_if<std::string>(&attribute);
@@ -66,8 +61,8 @@ void Call::run() {
 }
 
 std::string Call::label(Name name) const {
-  const size_t input = index_of(op_.inputs, name);
-  const size_t setting = index_of(op_.attributes, name);
+  const size_t input = op_.input_places[name];
+  const size_t setting = op_.attribute_places[name];
   std::string_view alias;
   if (input < op_.inputs.size()) alias = op_.inputs[input].alias;
   if (setting < op_.attributes.size()) alias = op_.attributes[setting].alias;
@@ -84,13 +79,11 @@ void Call::reject(Name name, const std::string& expected, float got) const {
   reject(name, expected, text.data());
 }
 
-size_t Call::input_index(Name name) const { return index_of(op_.inputs, name); }
-
-const Tensor& Call::input(Name name) const { return inputs_.at(input_index(name)); }
-
 void Call::expect_type(Name name, std::initializer_list<DType> allowed) const {
-  const Tensor& tensor = input(name);
-  if (std::ranges::find(allowed, tensor.dtype) != allowed.end()) return;
+  if (std::ranges::find(allowed, input(name).dtype) == allowed.end()) reject_type(name, allowed);
+}
+
+void Call::reject_type(Name name, std::initializer_list<DType> allowed) const {
   std::vector<std::string> names;
   for (const DType dtype : allowed) {
     if (dtype != DType::kAbsent && std::ranges::find(names, to_string(dtype)) == names.end()) {
@@ -99,7 +92,7 @@ void Call::expect_type(Name name, std::initializer_list<DType> allowed) const {
   }
   std::string expected = names.front();
   for (size_t i = 1; i < names.size(); ++i) expected += (i + 1 < names.size() ? ", " : " or ") + names[i];
-  throw TypeError(label(name) + ": expected " + expected + ", got " + to_string(tensor.dtype));
+  throw TypeError(label(name) + ": expected " + expected + ", got " + to_string(input(name).dtype));
 }
 
 const Tensor& Call::floats(Name name) const {
@@ -121,7 +114,7 @@ const Tensor& Call::integer_tensor(Name name) const {
 
 template <class T>
 const T& Call::attribute(Name name) const {
-  const Attribute& given = attributes_.at(index_of(op_.attributes, name));
+  const Attribute& given = attributes_.at(op_.attribute_places[name]);
   if (const T* value = std::get_if<T>(&given)) return *value;
   throw TypeError(label(name) + ": expected " + kind_of(T{}) + ", got " + kind_of(given));
 }
@@ -170,8 +163,8 @@ Dims Call::widened_by(Name name, Dims shape) const {
 DType Call::output_dtype(size_t index) const { return op_.outputs.at(index).dtype.value_or(inputs_[0].dtype); }
 
 Tensor Call::output(Name name, const Dims& shape) {
-  const size_t index = index_of(op_.outputs, name);
-  const bool is_optional = op_.outputs.size() > 1 && index_of(op_.attributes, "wanted") < op_.attributes.size();
+  const size_t index = op_.output_places[name];
+  const bool is_optional = op_.outputs.size() > 1 && op_.attribute_places["wanted"] != NameIndex::kNowhere;
   if (is_optional && (integer("wanted", 0, (1 << op_.outputs.size()) - 1) >> index & 1) == 0) return {};
   const DType dtype = output_dtype(index);
   const int64_t bytes = checked_product(element_count(shape), size_of(dtype));

@@ -49,6 +49,10 @@ struct Operator {
   std::vector<Setting> attributes;
   // Checks everything, asks for the outputs and launches the kernel.
   void (*run)(Call&);
+  // The registry fills these in.
+  NameIndex input_places;
+  NameIndex output_places;
+  NameIndex attribute_places;
 };
 
 // A backward operator that takes `grad`, then all that `forward` takes, and by default computes its first output.
@@ -77,7 +81,8 @@ class Call {
   // Errors leave this with the operator's name in front.
   void run();
 
-  [[nodiscard]] const Tensor& input(Name name) const;   // may be absent
+  // It may be absent.
+  [[nodiscard]] const Tensor& input(Name name) const { return inputs_.at(op_.input_places[name]); }
   [[nodiscard]] const Tensor& floats(Name name) const;  // float32, float16 or bfloat16
   [[nodiscard]] const Tensor& floats_like(Name name, Name other) const;
   [[nodiscard]] const Tensor& integer_tensor(Name name) const;
@@ -95,8 +100,9 @@ class Call {
   [[nodiscard]] Tensor broadcast(Name name, const Dims& shape, std::string_view axes = {}) const;
   // `shape`, with each axis of one element as long as that of the input, if the host broadcasts both ways.
   [[nodiscard]] Dims widened_by(Name name, Dims shape) const;
-  [[noreturn]] void reject(Name name, const std::string& expected, const std::string& got) const;
-  [[noreturn]] void reject(Name name, const std::string& expected, float got) const;
+  // Being cold moves the code that words an error out of the way of the checks.
+  [[noreturn, gnu::cold]] void reject(Name name, const std::string& expected, const std::string& got) const;
+  [[noreturn, gnu::cold]] void reject(Name name, const std::string& expected, float got) const;
 
   // Absent if the attribute `wanted` leaves this output out.
   Tensor output(Name name, const Dims& shape);
@@ -104,7 +110,7 @@ class Call {
   // `make()`, which may read only this input and the attributes. For a constant input it runs once per kernel.
   template <class T, class Make>
   std::shared_ptr<const T> prepared(Name input, const Make& make) {
-    Prepared* kept = host_.kept_for(input_index(input));
+    Prepared* kept = host_.kept_for(op_.input_places[input]);
     return kept != nullptr ? kept->get<T>(make) : std::make_shared<const T>(make());
   }
 
@@ -134,7 +140,7 @@ class Call {
  private:
   template <class T>
   const T& attribute(Name name) const;
-  [[nodiscard]] size_t input_index(Name name) const;
+  [[noreturn, gnu::cold]] void reject_type(Name name, std::initializer_list<DType> allowed) const;
   [[nodiscard]] std::string label(Name name) const;
   [[nodiscard]] DType output_dtype(size_t index) const;
 

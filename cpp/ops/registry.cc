@@ -9,6 +9,11 @@ const std::vector<Operator>& operators() {
                                dropout_operators(), kl_div_operators(), unpadding_operators(), layer_operators()}) {
       all.insert(all.end(), family.begin(), family.end());
     }
+    for (Operator& op : all) {
+      op.input_places = NameIndex(op.inputs);
+      op.output_places = NameIndex(op.outputs);
+      op.attribute_places = NameIndex(op.attributes);
+    }
     return all;
   }();
   return kAll;

@@ -16,8 +16,8 @@
 
 namespace ortops::ort {
 
-// Old enough for every supported runtime, new enough for KernelContext_ParallelFor.
-inline constexpr uint32_t kApiVersion = 18;
+// That of ONNX Runtime 1.24, the oldest that is supported.
+inline constexpr int kApiVersion = 24;
 
 // Takes over a status. Throws if it is an error.
 inline void check(const OrtApi& api, OrtStatus* status) {

@@ -12,8 +12,6 @@
 namespace ortops::ort {
 namespace {
 
-constexpr int kOldestMinorVersion = 24;
-
 // The runtime learns a node's output types from the kernel that matches its inputs, so there is one for each type of
 // the first input. Types that no operator takes are listed too: then our check, not the runtime, explains the fault.
 constexpr std::array kFirstInputTypes = {
@@ -81,7 +79,7 @@ bool is_supported(std::string_view version) {
   int minor = 0;
   if (!version.starts_with("1.")) return true;
   std::from_chars(version.data() + 2, version.data() + version.size(), minor);
-  return minor >= kOldestMinorVersion;
+  return minor >= kApiVersion;
 }
 
 bool is_python_binding(const OrtApiBase& base) {
@@ -110,8 +108,8 @@ OrtStatus* register_operators(OrtSessionOptions* options, const OrtApiBase& base
   // Every runtime has version 1, which is enough to report an error.
   return guarded(*base.GetApi(1), [&] {
     if (!is_supported(base.GetVersionString())) {
-      throw std::runtime_error("ortops needs ONNX Runtime 1." + std::to_string(kOldestMinorVersion) +
-                               " or later, got " + base.GetVersionString() + "; upgrade onnxruntime");
+      throw std::runtime_error("ortops needs ONNX Runtime 1." + std::to_string(kApiVersion) + " or later, got " +
+                               base.GetVersionString() + "; upgrade onnxruntime");
     }
     const OrtApi& api = *base.GetApi(kApiVersion);
     chosen_isa();  // an unknown name should fail now

@@ -1,7 +1,6 @@
 #include "ort/node.h"
 
 #include <algorithm>
-#include <memory>
 
 #include "core/errors.h"
 #include "core/system.h"
@@ -27,19 +26,13 @@ Attribute read_attribute(const OrtApi& api, const OrtKernelInfo* info, Name name
 }
 
 Tensor describe(const OrtApi& api, const OrtValue* value) {
-  OrtTensorTypeAndShapeInfo* raw = nullptr;
-  check(api, api.GetTensorTypeAndShape(value, &raw));
-  const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(api.ReleaseTensorTypeAndShapeInfo)> info(
-      raw, api.ReleaseTensorTypeAndShapeInfo);
   ONNXTensorElementDataType type{};
+  const int64_t* shape = nullptr;
   size_t rank = 0;
-  check(api, api.GetTensorElementType(raw, &type));
-  check(api, api.GetDimensionsCount(raw, &rank));
-  Dims shape(rank);
-  check(api, api.GetDimensions(raw, shape.begin(), rank));
+  check(api, api.GetTensorElementTypeAndShapeDataReference(value, &type, &shape, &rank));
   void* data = nullptr;
   check(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
-  return Tensor::contiguous(data, static_cast<DType>(type), std::move(shape));
+  return Tensor::contiguous(data, static_cast<DType>(type), {shape, shape + rank});
 }
 
 // Absent unless the input is an initializer that no run can replace.

@@ -18,12 +18,14 @@ constexpr int kNanByte = 0xFF;  // repeated, a NaN of each of our types
 
 }  // namespace
 
-// This stands in for core/buffer.cc, whose spare cache line would hide a small overrun from AddressSanitizer.
+// This stands in for core/buffer.cc, whose larger and reused blocks would hide an overrun from AddressSanitizer.
 void* allocate_scratch(int64_t bytes) {
   void* data = nullptr;
   if (posix_memalign(&data, kCacheLine, bytes) != 0) throw std::bad_alloc();
   return std::memset(data, kNanByte, bytes);
 }
+
+void release_scratch(void* data, int64_t /*bytes*/) { std::free(data); }
 
 namespace tests {
 
