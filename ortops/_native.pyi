@@ -1,19 +1,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-def run(
-    name: str,
-    inputs: Sequence[tuple[int, int, Sequence[int], Sequence[int]] | None],
-    attributes: Sequence[Any],
-    allocate: Callable[[int, int, list[int]], int] | None,
-    threads: int,
-    /,
-) -> None:
-    """Run an operator. An input is (address, ONNX type, shape, strides); attributes are in the signature's order.
+class Tensors:
+    def __init__(self, empty: Callable[..., Any], device: Any, dtypes: dict[int, Any], /) -> None:
+        """From `torch.empty`, the CPU device, and PyTorch's types by their numbers in ONNX."""
 
-    `allocate(output index, ONNX type, shape)` returns the address of contiguous memory. Without it the call is only
-    checked, and any address may be 0.
-    """
+    def run(
+        self, name: str, inputs: Sequence[Any], attributes: Sequence[Any], needed: int, unneeded: Any, threads: int, /
+    ) -> list[Any]:
+        """Run an operator. Inputs, which may be None, and attributes are in the signature's order.
+
+        `unneeded` stands for each output whose bit is not set in `needed`.
+        """
+
+def check(
+    name: str, inputs: Sequence[tuple[int, int, Sequence[int], Sequence[int]] | None], attributes: Sequence[Any], /
+) -> None:
+    """Raise what running it would. An input is (address, ONNX type, shape, strides), and any address may be 0."""
 
 def signatures() -> dict[str, tuple[list[str], list[str], dict[str, Any]]]:
     """The inputs, outputs and default attributes of each operator, as the kernels know them."""

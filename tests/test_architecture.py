@@ -14,7 +14,7 @@ MAY_INCLUDE = {
     "gemm": {"core", "simd", "gemm"},
     "ops": {"core", "simd", "gemm", "ops"},
     "ort": {"core", "ops", "ort", "onnxruntime_c_api.h"},
-    "python": {"core", "ops"},
+    "python": {"core", "ops", "python"},
 }
 
 

@@ -1,4 +1,4 @@
-// `ortops._native`: runs any operator on memory that Python describes. It does not link to PyTorch.
+// `ortops._native`: runs any operator on PyTorch's tensors. It does not link to PyTorch.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -7,6 +7,7 @@
 #include "core/errors.h"
 #include "core/system.h"
 #include "ops/registry.h"
+#include "python/tensors.h"
 
 namespace py = pybind11;
 
@@ -37,22 +38,37 @@ TileSet tiles() {
   return *active_tiles;
 }
 
-class PythonHost final : public Host {
+// For a call that is only checked.
+class IdleHost final : public Host {
  public:
-  PythonHost(py::object allocator, int64_t threads)
-      : allocator_(std::move(allocator)),
+  void* allocate(size_t /*output*/, DType /*dtype*/, const Dims& /*shape*/) override { return nullptr; }
+  void launch(void (* /*kernel*/)(void*), void* /*context*/) override {}
+  [[nodiscard]] int64_t limit() const override { return 1; }
+
+ protected:
+  void spread(int64_t /*slots*/, void (* /*slot*/)(void*, size_t), void* /*context*/) override {}
+};
+
+class PyTorchHost final : public Host {
+ public:
+  // It makes the outputs whose bit is set in `needed`.
+  PyTorchHost(const Tensors& tensors, py::list& outputs, int64_t needed, int64_t threads)
+      : tensors_(tensors),
+        outputs_(outputs),
+        needed_(needed),
         parallel_for_(parallel_for),
         threads_(forked || parallel_for == nullptr ? 1 : threads) {}
 
   void* allocate(size_t output, DType dtype, const Dims& shape) override {
-    if (allocator_.is_none()) return nullptr;
-    void* data = PyLong_AsVoidPtr(allocator_(output, static_cast<int>(dtype), shape).ptr());
+    if ((needed_ >> output & 1) == 0) return nullptr;
+    const py::object tensor = tensors_.make(dtype, shape);
+    outputs_[output] = tensor;
+    void* data = tensors_.address(tensor);
     prefer_huge_pages(data, element_count(shape) * size_of(dtype));
     return data;
   }
 
   void launch(void (*kernel)(void*), void* context) override {
-    if (allocator_.is_none()) return;
     const py::gil_scoped_release unlocked;
     kernel(context);
   }
@@ -70,7 +86,9 @@ class PythonHost final : public Host {
   }
 
  private:
-  py::object allocator_;
+  const Tensors& tensors_;
+  py::list& outputs_;
+  int64_t needed_;
   ParallelFor parallel_for_;
   int64_t threads_;
 };
@@ -90,20 +108,8 @@ Attribute read_attribute(const py::object& given, const Attribute& fallback) {
   }
 }
 
-using Description = std::tuple<py::int_, int32_t, Dims, Dims>;  // address, ONNX type, shape, strides
-
-void run(std::string_view name, std::vector<std::optional<Description>> described, const py::sequence& settings,
-         py::object allocator, int64_t threads) {
-  const Operator& op = find_operator(name);
-  std::vector<Tensor> inputs(op.inputs.size());
-  // A caller may leave out the fields of later revisions.
-  for (size_t index = 0; index < inputs.size(); ++index) {
-    if (index >= described.size() && op.inputs[index].since > 1) break;
-    auto& description = described.at(index);
-    if (!description) continue;
-    auto& [address, dtype, shape, strides] = *description;
-    inputs[index] = {PyLong_AsVoidPtr(address.ptr()), static_cast<DType>(dtype), std::move(shape), std::move(strides)};
-  }
+// Here and in `read_inputs`, a caller may leave out the fields of later revisions.
+std::vector<Attribute> read_attributes(const Operator& op, const py::sequence& settings) {
   std::vector<Attribute> attributes;
   attributes.reserve(op.attributes.size());
   for (const Operator::Setting& setting : op.attributes) {
@@ -111,8 +117,37 @@ void run(std::string_view name, std::vector<std::optional<Description>> describe
     attributes.push_back(is_left_out ? setting.fallback
                                      : read_attribute(settings[attributes.size()], setting.fallback));
   }
-  PythonHost host(std::move(allocator), threads);
-  Call(op, inputs, attributes, isa(), tiles(), host).run();
+  return attributes;
+}
+
+template <class Read>
+std::vector<Tensor> read_inputs(const Operator& op, const py::sequence& given, const Read& read) {
+  std::vector<Tensor> inputs(op.inputs.size());
+  for (size_t index = 0; index < inputs.size() && (op.inputs[index].since == 1 || index < given.size()); ++index) {
+    if (const py::object input = given[index]; !input.is_none()) inputs[index] = read(input);
+  }
+  return inputs;
+}
+
+py::list run(const Tensors& tensors, std::string_view name, const py::sequence& given, const py::sequence& settings,
+             int64_t needed, const py::object& unneeded, int64_t threads) {
+  const Operator& op = find_operator(name);
+  const auto inputs = read_inputs(op, given, [&](py::handle tensor) { return tensors.view(op.name, tensor); });
+  py::list outputs;
+  for (size_t index = 0; index < op.outputs.size(); ++index) outputs.append(unneeded);
+  PyTorchHost host(tensors, outputs, needed, threads);
+  Call(op, inputs, read_attributes(op, settings), isa(), tiles(), host).run();
+  return outputs;
+}
+
+void check(std::string_view name, const py::sequence& given, const py::sequence& settings) {
+  const Operator& op = find_operator(name);
+  const auto inputs = read_inputs(op, given, [](py::handle description) {
+    auto [address, dtype, shape, strides] = description.cast<std::tuple<py::int_, int32_t, Dims, Dims>>();
+    return Tensor{PyLong_AsVoidPtr(address.ptr()), static_cast<DType>(dtype), std::move(shape), std::move(strides)};
+  });
+  IdleHost host;
+  Call(op, inputs, read_attributes(op, settings), isa(), tiles(), host).run();
 }
 
 py::dict signatures() {
@@ -153,7 +188,8 @@ PYBIND11_MODULE(_native, module) {  // NOLINT
       py::set_error(PyExc_TypeError, wrong_type.what());
     }
   });
-  module.def("run", run);
+  py::class_<Tensors>(module, "Tensors").def(py::init<py::object, py::object, py::dict>()).def("run", run);
+  module.def("check", check);
   module.def("signatures", signatures);
   module.def("later_fields", later_fields);
   module.def("use_parallel_for", [](const py::int_& address) {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from operator import mul
 from typing import Any
 
 import torch
@@ -33,6 +32,7 @@ _UNKNOWN_CODE = -1
 _CPU = torch.device("cpu")
 with torch.inference_mode(False):  # autograd saves it
     _NOTHING = torch.empty(0, device=_CPU)
+_TENSORS = _native.Tensors(torch.empty, _CPU, _DTYPES)
 
 
 def use_pytorch_threads() -> None:
@@ -50,30 +50,7 @@ def run(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any], n
 
     A caller that will not pass on the outputs that are not `wanted` gives that as `needed`, and saves allocating them.
     """
-    outputs: dict[int, Tensor] = {}
-
-    def allocate(index: int, code: int, shape: list[int]) -> int:
-        if not needed >> index & 1:
-            outputs[index] = _NOTHING
-            return 0
-        output = outputs[index] = torch.empty(shape, dtype=_DTYPES[code], device=_CPU)
-        return output.data_ptr()
-
-    described = [None if tensor is None else _described(name, tensor) for tensor in inputs]
-    _native.run(name, described, attributes, allocate, torch.get_num_threads())
-    return [*map(outputs.__getitem__, range(len(outputs)))]
-
-
-def _described(name: str, tensor: Tensor) -> tuple[int, int, Sequence[int], Sequence[int]]:
-    address, shape, strides, dtype = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-    end = tensor.storage_offset() + sum(map(mul, shape, strides)) - sum(strides) + 1
-    # Sharded training frees or shrinks the storage behind a live tensor.
-    stored = tensor.untyped_storage().nbytes()
-    if stored < end * dtype.itemsize and 0 not in shape:
-        raise ValueError(
-            f"{name}: expected tensors with data, got one of shape {list(shape)} whose storage has only {stored} bytes"
-        )
-    return address, _CODES.get(dtype, _UNKNOWN_CODE), shape, strides
+    return _TENSORS.run(name, inputs, attributes, needed, _NOTHING, torch.get_num_threads())
 
 
 def check(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any], *, read_values: bool) -> None:
@@ -99,4 +76,4 @@ def check(name: str, inputs: Sequence[Tensor | None], attributes: Sequence[Any],
             described.append((alive[-1].data_ptr(), code, shape, alive[-1].stride()))
         else:
             described.append((0, code, shape, [1] * len(shape)))
-    _native.run(name, described, attributes, None, 1)
+    _native.check(name, described, attributes)
