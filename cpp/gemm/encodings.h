@@ -13,7 +13,8 @@ namespace ortops::ORTOPS_ISA {
 inline constexpr hn::Repartition<int16_t, FloatTag> kShorts;
 inline constexpr hn::Repartition<int8_t, FloatTag> kBytes;
 
-// Zeros follow, up to `padded` and to a whole vector.
+// Zeros follow, up to `padded` and to a whole vector. An infinity becomes NaN, which a register tile for float32 rows
+// would see to by itself, but no other.
 template <class T>
 void encode_floats(const float* values, int64_t count, int64_t padded, T* to) {
   for_each_vector(count, [&](int64_t i, auto lanes) ORTOPS_INLINE {
@@ -39,7 +40,13 @@ HWY_INLINE float rotate(const float* values, int64_t count, float* rotated) {
     }
   };
   int64_t first = 0;
-  for (; first + kRotated <= count; first += kRotated) rotate_block(values + first, rotated + first);
+  for (; first + kRotated <= count; first += kRotated) {
+    // Later rows follow in memory, and the processor's own prefetching stops at each page.
+    constexpr int64_t kPage = 4096;
+    for (size_t byte = 0; byte < kRotated * sizeof(float); byte += kCacheLine)
+      prefetch_line(reinterpret_cast<uintptr_t>(values + first) + kPage + byte);
+    rotate_block(values + first, rotated + first);
+  }
   if (first < count) {
     std::fill(std::copy(values + first, values + count, rotated + first), rotated + first + kRotated, 0.0F);
     rotate_block(rotated + first, rotated + first);

@@ -6,7 +6,7 @@
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
-// A rectangle of a weight. Its corner is at a whole strip and a whole segment.
+// A rectangle of a weight. Its corner is at a whole panel and a whole segment.
 struct Patch {
   const Weights* weights = nullptr;
   int64_t first_column = 0;

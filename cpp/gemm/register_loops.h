@@ -20,13 +20,17 @@ HWY_NOINLINE void multiply_few_rows(const TileBlock& block, int64_t row, int64_t
   const Chunk weights = block.weights.from(panel);
   RegisterTile<Dot, kRows, kPanels, false> tile(block, row, panel, weights);
   const std::byte* const end = weights.data + weights.lines * kLineBytes;
-  if (kRows > kTileRows || shared_ahead == nullptr) {
+  constexpr bool kIsTall = kRows > kTileRows;  // then it is always alone
+  if (kIsTall || shared_ahead == nullptr) {
     constexpr int64_t kLead = 16 * kLineBytes;
+    constexpr int kUnrolled = kPanels == 1 && kTilePanels > 1 ? 1 : 4;  // a leftover panel is not worth the code
+    if constexpr (Dot::kEncoding < Encoding::kInt8) {
+      for (int64_t odd = weights.lines % kUnrolled; odd > 0; --odd) tile.template add_lines<1>();
+    }
     uintptr_t lead = kLead;
-    for (const std::byte* stop = end - std::min(kLead, end - weights.data);; stop = end) {
+    for (const std::byte* stop = end - std::min(kLead, end - tile.next_line());; stop = end) {
       while (tile.next_line() != stop) {
-        prefetch_for_now<kPanels>(address_of(tile.next_line()) + lead, weights.panel_stride);
-        tile.template add_lines<1>();
+        tile.template add_lines<kUnrolled, true>(address_of(tile.next_line()) + lead);
       }
       if (stop == end) break;
       lead = address_of(block.ahead.data) + panel * block.ahead.panel_stride - address_of(stop);
@@ -43,14 +47,14 @@ HWY_NOINLINE void multiply_few_rows(const TileBlock& block, int64_t row, int64_t
 }
 
 // Whole tiles, on weights that become operands once for all.
-template <class Dot>
+template <class Dot, int kPanels>
 HWY_NOINLINE void multiply_many_rows(const TileBlock& block, int64_t rows, int64_t panel) {
   Chunk weights = block.weights.from(panel);
-  using Registers = RegisterTile<Dot, kTileRows, kTilePanels, Dot::kConverts>;
+  using Registers = RegisterTile<Dot, kTileRows, kPanels, Dot::kConverts>;
   constexpr int64_t kSplitBytes = Dot::kLines * Registers::kLineStride;
-  HWY_ALIGN_MAX std::byte split[Dot::kConverts ? kTilePanels * kSplitBytes : 1];
+  HWY_ALIGN_MAX std::byte split[Dot::kConverts ? kPanels * kSplitBytes : 1];
   if constexpr (Dot::kConverts) {
-    for (int64_t p = 0; p < kTilePanels; ++p) {
+    for (int64_t p = 0; p < kPanels; ++p) {
       for (int64_t line = 0; line < weights.lines; ++line) {
         for (int64_t at = 0; at < kLineBytes; at += sizeof(Words)) {
           const Words stored = load_words(weights.data + p * weights.panel_stride + line * kLineBytes + at);
@@ -67,20 +71,20 @@ HWY_NOINLINE void multiply_many_rows(const TileBlock& block, int64_t rows, int64
   const std::byte* const last_step = weights.data + steps * kManyTiles * Registers::kLineStride;
   const std::byte* const end = weights.data + weights.lines * Registers::kLineStride;
   Ahead ahead(block.ahead, panel, std::max<int64_t>(1, rows / kTileRows * steps));
-  const Chores<kTileRows, kTilePanels> chores(block, panel * kPanelColumns, steps);
+  const Chores<kTileRows, kPanels> chores(block, panel * kPanelColumns, steps);
   for (int64_t row = 0; row < rows; row += kTileRows) {
     const auto [first, second] = chores.of_tile(row);
     Registers tile(block, row, panel, weights);
     if (first != 0) {
       for (const int64_t* offset = chores.offsets(); tile.next_line() != last_step; ++offset) {
-        ahead.step<kTilePanels>();
+        ahead.step<kPanels>();
         prefetch_line(first + *offset);
         prefetch_line(second + *offset);
         tile.template add_lines<kManyTiles>();
       }
     } else {
       while (tile.next_line() != last_step) {
-        ahead.step<kTilePanels>();
+        ahead.step<kPanels>();
         tile.template add_lines<kManyTiles>();
       }
     }
@@ -98,9 +102,9 @@ HWY_INLINE void multiply_panels(const TileBlock& block, int64_t panel) {
       multiply_few_rows<Dot, decltype(rows)::value, kPanels>(block, row, panel, ahead);
     });
   };
-  const bool are_many = kPanels == kTilePanels && block.rows / kTileRows >= kManyTiles;
+  const bool are_many = block.rows / kTileRows >= kManyTiles;
   int64_t row = are_many ? block.rows / kTileRows * kTileRows : 0;
-  if (are_many) multiply_many_rows<Dot>(block, row, panel);
+  if (are_many) multiply_many_rows<Dot, kPanels>(block, row, panel);
   if (row == block.rows) return;
   if (block.rows - row <= kTileRows) return multiply_from(row, nullptr);
   Ahead ahead(block.ahead, panel, ceil_div(block.rows, kTileRows) * block.weights.lines);
@@ -109,25 +113,24 @@ HWY_INLINE void multiply_panels(const TileBlock& block, int64_t panel) {
 
 // Twice the rows on half the panels, so that the weights stream by without a pause.
 template <class Dot>
-HWY_INLINE void multiply_tall(const TileBlock& block) {
+HWY_INLINE void multiply_tall(const TileBlock& block, int64_t panel) {
   with_constant<kTileRows>(block.rows - kTileRows, [&](auto more) ORTOPS_INLINE {
-    for (int64_t panel = 0; panel < kTilePanels; panel += kTilePanels / 2)
-      multiply_few_rows<Dot, kTileRows + decltype(more)::value, kTilePanels / 2>(block, 0, panel, nullptr);
+    multiply_few_rows<Dot, kTileRows + decltype(more)::value, kTilePanels / 2>(block, 0, panel, nullptr);
   });
 }
 
 template <class Dot>
 void multiply_block(const TileBlock& block) {
-  if (block.panels != kTilePanels) {
-    for (int64_t panel = 0; panel < block.panels; ++panel) multiply_panels<Dot, 1>(block, panel);
-    return;
-  }
+  int64_t panel = 0;
   if constexpr (kTilePanels > 1) {
-    if (block.rows > kTileRows && block.rows - kTileRows <= kTileRows &&
-        block.factor_stride == row_bytes(Dot::kEncoding))
-      return multiply_tall<Dot>(block);
+    constexpr int kHalf = kTilePanels / 2;
+    const bool is_tall = block.rows > kTileRows && block.rows - kTileRows <= kTileRows &&
+                         block.factor_stride == row_bytes(Dot::kEncoding);
+    if (block.panels == kTilePanels && !is_tall) return multiply_panels<Dot, kTilePanels>(block, 0);
+    for (; panel + kHalf <= block.panels; panel += kHalf)
+      is_tall ? multiply_tall<Dot>(block, panel) : multiply_panels<Dot, kHalf>(block, panel);
   }
-  multiply_panels<Dot, kTilePanels>(block, 0);
+  for (; panel < block.panels; ++panel) multiply_panels<Dot, 1>(block, panel);
 }
 
 template <class Dot>

@@ -12,7 +12,8 @@
 #include <bit>
 #include <cmath>
 
-#include "gemm/tile.h"
+#include "gemm/ahead.h"
+#include "simd/opaque.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
@@ -26,13 +27,6 @@ inline constexpr int kTileRows = kRegisters / 4 > kVectorsPerLine ? 6 : 2;
 
 HWY_INLINE Words load_words(const std::byte* from) {
   return hn::BitCast(kI, load(reinterpret_cast<const float*>(from)));
-}
-
-// Hides a pointer's value, so that the compiler steps it as written and keeps no table of its multiples.
-template <class T>
-HWY_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
 }
 
 // In a row of factors, an infinity counts as NaN. Float32 rows come as they are, so this follows up a suspicion.
@@ -73,12 +67,14 @@ class RegisterTile {
 
   [[nodiscard]] HWY_INLINE const std::byte* next_line() const { return line_; }
 
-  template <int kCount>
-  HWY_INLINE void add_lines() {
+  // With kFetches, each line asks for another of its panel, from `ahead` on.
+  template <int kCount, bool kFetches = false>
+  HWY_INLINE void add_lines(uintptr_t ahead = 0) {
     HWY_UNROLL(8)
     for (int step = 0; step < kCount * Dot::kParts; ++step) {
       const int line = step / Dot::kParts;
       const int part = step % Dot::kParts;
+      if (kFetches && part == 0) prefetch_for_now<kPanels>(ahead + line * kLineBytes, weights_.panel_stride);
       Words operands[kVectors];
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) operands[v] = operand(line_ + line * kLineStride, v, part);

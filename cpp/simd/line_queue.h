@@ -40,11 +40,13 @@ class LineQueue {
       for (const uint64_t line : take(surplus_ * steps)) prefetch_line(line);
       const std::span<const uint64_t> lines = take(steps);
       steps -= std::ssize(lines);
+      HWY_UNROLL(2)
       for (const uint64_t line : lines) {
         prefetch_line(line);
         step();
       }
     }
+    HWY_UNROLL(2)
     for (; steps != 0; --steps) step();
   }
 

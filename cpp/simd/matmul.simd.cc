@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "simd/opaque.h"
 #include "simd/rows.h"
 
 ORTOPS_BEGIN_KERNELS
@@ -56,13 +57,14 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
   } while (--left != 0);
 
   const int64_t c_stride = p.c_stride;
+  c = opaque(c);
   if (factors != nullptr) {
     HWY_UNROLL(8)
-    for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kRows; ++r, c = opaque(c + c_stride)) {
       const Vec factor = splat(factors[r]);
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
-        float* target = c + r * c_stride + v * kLanes;
+        float* target = c + v * kLanes;
         if (kStreams && v + 1 == kVectors) {
           last.store(sums[r][v] * factor, target);
         } else {
@@ -74,10 +76,10 @@ HWY_INLINE void multiply_tile(const Product& p, const float* a, const float* b, 
   }
   const auto finish = [&](auto accumulate) ORTOPS_INLINE {
     HWY_UNROLL(8)
-    for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kRows; ++r, c = opaque(c + c_stride)) {
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
-        float* target = c + r * c_stride + v * kLanes;
+        float* target = c + v * kLanes;
         store(accumulate ? sums[r][v] + load(target) : sums[r][v], target);
       }
     }

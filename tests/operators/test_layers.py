@@ -70,19 +70,19 @@ def test_gelu_over_its_whole_range(isa, precision, bound):
 def test_a_row_has_the_same_bits_in_any_company(generator, precision):
     """Alone, among few and among many, on any threads, and whether or not the block is one node."""
     up, down = layer(generator, DEPTH, HIDDEN, precision), layer(generator, HIDDEN, DEPTH, precision)
-    rows = torch.randn(150, DEPTH, generator=generator)
+    rows = torch.randn(300, DEPTH, generator=generator)
     expected = linear(linear(rows, up, activation=2), down, norm=1)
     weights = {f"{side}_{name}": part[name] for side, part in (("up", up), ("down", down)) for name in part}
     model = node_model("FeedForward", {"input": rows, **weights}, {**BLOCK, "activation": 2, "norm": 1})
     for threads in (1, 2):
         session = open_session(model, threads)
-        for part in (slice(0, 150), slice(3, 4), slice(20, 33), slice(100, 141), slice(0, 0)):
+        for part in (slice(0, 300), slice(0, 130), slice(3, 4), slice(20, 33), slice(100, 141), slice(0, 0)):
             assert_same_bits(run_session(session, {"input": rows[part], **weights})[0], expected[part])
 
 
 @pytest.mark.usefixtures("_every_tile")
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize(("depth", "width"), [(67, 70), (202, 144)])
+@pytest.mark.parametrize(("depth", "width"), [(67, 70), (202, 144), (101, 176), (7, 96)])
 def test_the_bits_do_not_depend_on_how_rows_are_read_and_written(generator, precision, depth, width):
     """Many rows of a narrow layer are read in place, and whole panels go from the registers to the output."""
     weights = layer(generator, depth, width, precision)

@@ -1,60 +1,13 @@
-// Linear layers and feed-forward blocks: how rows and columns are shared among threads, and kept in the caches.
-//
-// With enough rows, a task takes a block of them through all of the node. With few, the weights are what costs, so
-// threads share out the columns. Both ways give the same bits.
+// Linear layers and feed-forward blocks: how a task's rows and columns are kept in the caches.
 #include <algorithm>
 
 #include "gemm/factors.h"
+#include "ops/layers/cut.h"
 #include "ops/layers/rows.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 namespace {
-
-// A block's factors and sums stay in the second cache level, while its weights pass through once.
-constexpr int64_t kMostRows = 128;
-// Below this many rows for a block, reading all weights takes longer than multiplying by them.
-constexpr int64_t kFewestRows = 32;
-
-struct Range {
-  int64_t first;
-  int64_t count;
-};
-
-// Equal parts of `count`, cut at multiples of `step`.
-struct Partition {
-  int64_t count;
-  int64_t step;
-  int64_t parts;
-
-  [[nodiscard]] Range operator[](int64_t part) const {
-    const int64_t steps = ceil_div(count, step);
-    const int64_t first = steps * part / parts * step;
-    return {first, std::min(count, steps * (part + 1) / parts * step) - first};
-  }
-  [[nodiscard]] int64_t largest() const { return ceil_div(ceil_div(count, step), parts) * step; }
-};
-
-bool has_rows_for_all(int64_t rows, const Threads& threads) {
-  return threads.limit() == 1 || rows >= kFewestRows * threads.limit();
-}
-
-Partition row_blocks(int64_t rows, const Tile& tile, const Threads& threads) {
-  const int64_t blocks = has_rows_for_all(rows, threads) ? round_up(ceil_div(rows, kMostRows), threads.limit())
-                                                         : std::max<int64_t>(1, rows / (2 * kFewestRows));
-  return {rows, tile.row_step, blocks};
-}
-
-double cycles_of(const LinearArgs& args) {
-  constexpr double kBytesPerCycle = 8;
-  double bytes = 0;
-  for (int64_t i = 0; i < args.count; ++i) {
-    const Projection& projection = args.projections[i];
-    const Weights& weights = projection.layer.weights;
-    bytes += static_cast<double>(weights.panels() * weights.lines() * kLineBytes * (projection.is_gated() ? 2 : 1));
-  }
-  return bytes / kBytesPerCycle + bytes * static_cast<double>(args.rows) / (2 * sizeof(Vec));
-}
 
 // A thread's right to use its tile.
 class Entered {
@@ -67,13 +20,6 @@ class Entered {
  private:
   const Tile& tile_;
 };
-
-// The strips of all projections are numbered as one list.
-int64_t strips_of(const LinearArgs& args) {
-  int64_t strips = 0;
-  for (int64_t i = 0; i < args.count; ++i) strips += ceil_div(args.projections[i].width(), kStripColumns);
-  return strips;
-}
 
 // The group of a projection that starts at `column`, and ends by `end`.
 Patch group_of(const Layer& layer, int64_t column, int64_t end) {
@@ -121,8 +67,9 @@ class RowBlock {
     if (rows.first == rows_.first) return;
     rows_ = rows;
     // For few rows, or many columns, a copy costs next to nothing and suits the caches better.
+    constexpr int64_t kFewestRows = 32;
     if (args_.before.kind == NormKind::kNone && rows.count >= kFewestRows &&
-        strips_of(args_) * kStripColumns <= kGroupColumns &&
+        slices_of(args_) * kSliceColumns <= kGroupColumns &&
         factors_.borrow(args_.input + rows.first * depth_, depth_, depth_, true))
       return;
     for (int64_t r = 0; r < rows.count; ++r) {
@@ -165,30 +112,30 @@ void normalize_output(const LinearArgs& args, int64_t row) {
   normalize(args.after, values, projection.width(), values);
 }
 
-void project(const LinearArgs& args, const Tile& tile, RowBlock& block, Range rows, Range strips, bool completes_rows) {
+void project(const LinearArgs& args, const Tile& tile, RowBlock& block, Range rows, Range slices, bool completes_rows) {
   struct Group {
     const Projection* projection = nullptr;
     Patch patch;
   };
-  const auto group_at = [&](int64_t strip) {
-    int64_t end = strips.first + strips.count;
-    for (int64_t i = 0; i < args.count && strip < end; ++i) {
+  const auto group_at = [&](int64_t slice) {
+    int64_t end = slices.first + slices.count;
+    for (int64_t i = 0; i < args.count && slice < end; ++i) {
       const Projection& projection = args.projections[i];
-      const int64_t own = ceil_div(projection.width(), kStripColumns);
-      if (strip < own) {
-        return Group{&projection, group_of(projection.layer, strip * kStripColumns,
-                                           std::min(projection.width(), end * kStripColumns))};
+      const int64_t own = ceil_div(projection.width(), kSliceColumns);
+      if (slice < own) {
+        return Group{&projection, group_of(projection.layer, slice * kSliceColumns,
+                                           std::min(projection.width(), end * kSliceColumns))};
       }
-      strip -= own;
+      slice -= own;
       end -= own;
     }
     return Group{};
   };
   block.read(rows);
-  int64_t strip = strips.first;
-  for (Group group = group_at(strip), next; group.projection != nullptr; group = next) {
-    strip += ceil_div(group.patch.columns, kStripColumns);
-    next = group_at(strip);
+  int64_t slice = slices.first;
+  for (Group group = group_at(slice), next; group.projection != nullptr; group = next) {
+    slice += ceil_div(group.patch.columns, kSliceColumns);
+    next = group_at(slice);
     const Projection& projection = *group.projection;
     const Patch& patch = group.patch;
     const Ending ending = ending_for(tile, projection, rows, patch);
@@ -263,23 +210,24 @@ class WholeBlock {
 void linear(const LinearArgs& args, Threads& threads) {
   if (args.rows == 0) return;
   const Tile tile = tile_for(args.tiles, args.projections[0].layer.weights.dtype);
-  const Partition rows = row_blocks(args.rows, tile, threads);
-  const int64_t all_strips = strips_of(args);
-  const Partition strips{all_strips, 1, std::min(all_strips, ceil_div(threads.limit(), rows.parts))};
-  threads.run(rows.parts * strips.parts, cycles_of(args), [&](Tasks& tasks) {
-    RowBlock block(args, tile, rows.largest());
+  const Cut cut = best_cut(args, tile, threads.limit());
+  const int64_t across = cut.slices.parts;
+  threads.run(cut.rows.parts * across, Cost(args).of_all(), [&](Tasks& tasks) {
+    RowBlock block(args, tile, cut.rows.largest());
     const Entered entered(tile);
     for (int64_t task = 0; tasks.take(task);)
-      project(args, tile, block, rows[task / strips.parts], strips[task % strips.parts], strips.parts == 1);
+      project(args, tile, block, cut.rows[task / across], cut.slices[task % across], across == 1);
   });
-  if (strips.parts == 1 || args.after.kind == NormKind::kNone) return;
+  if (across == 1 || args.after.kind == NormKind::kNone) return;
   threads.for_each(args.rows, static_cast<double>(args.rows * args.projections[0].width()),
                    [&](int64_t row) { normalize_output(args, row); });
 }
 
 void feed_forward(const FeedForwardArgs& args, Threads& threads) {
   if (args.up.rows == 0) return;
-  if (!has_rows_for_all(args.up.rows, threads)) {
+  const Tile tile = tile_for(args.up.tiles, args.up.projections[0].layer.weights.dtype);
+  const std::optional<Partition> rows = whole_blocks(args, tile, threads.limit());
+  if (!rows) {
     const Buffer<float> middle(args.up.rows, args.up.projections[0].width());
     FeedForwardArgs halves = args;
     halves.down.input = halves.up.projections[0].output = middle.get();
@@ -287,12 +235,10 @@ void feed_forward(const FeedForwardArgs& args, Threads& threads) {
     linear(halves.down, threads);
     return;
   }
-  const Tile tile = tile_for(args.up.tiles, args.up.projections[0].layer.weights.dtype);
-  const Partition rows = row_blocks(args.up.rows, tile, threads);
-  threads.run(rows.parts, cycles_of(args.up) + cycles_of(args.down), [&](Tasks& tasks) {
-    WholeBlock block(args, tile, rows.largest());
+  threads.run(rows->parts, Cost(args.up).of_all() + Cost(args.down).of_all(), [&](Tasks& tasks) {
+    WholeBlock block(args, tile, rows->largest());
     const Entered entered(tile);
-    for (int64_t task = 0; tasks.take(task);) block.run(rows[task]);
+    for (int64_t task = 0; tasks.take(task);) block.run((*rows)[task]);
   });
 }
 
