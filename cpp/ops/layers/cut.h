@@ -14,6 +14,8 @@ namespace ortops::ORTOPS_ISA {
 
 // Columns are shared out in slices, which are numbered through all projections.
 inline constexpr int64_t kSliceColumns = kStripColumns / 2;
+// A block's factors and sums stay in the second cache level, while its weights pass through once.
+inline constexpr int64_t kMostRows = 144;
 
 struct Range {
   int64_t first;
@@ -88,8 +90,6 @@ class Cost {
 
 // The cut in which `across` threads share each block of rows.
 inline Cut cut_across(const LinearArgs& args, const Tile& tile, int64_t threads, int64_t across) {
-  // A block's factors and sums stay in the second cache level, while its weights pass through once.
-  constexpr int64_t kMostRows = 144;
   const int64_t blocks = round_up(ceil_div(args.rows, kMostRows), ceil_div(threads, across));
   const int64_t slices = slices_of(args);
   return {{args.rows, tile.row_step, std::min(blocks, ceil_div(args.rows, tile.row_step))},
@@ -102,8 +102,9 @@ inline bool has_few_rows(const LinearArgs& args) { return args.rows <= 16; }
 inline Cut best_cut(const LinearArgs& args, const Tile& tile, int64_t threads) {
   if (const int64_t slices = slices_of(args); has_few_rows(args))
     return {{args.rows, 1, 1}, {slices, 1, std::min(slices, threads)}};
-  const Cost cost(args);
   Cut best = cut_across(args, tile, threads, 1);
+  if (args.rows >= kMostRows * threads) return best;
+  const Cost cost(args);
   for (int64_t across = threads; across > 1; across /= 2) {
     const Cut cut = cut_across(args, tile, threads, across);
     if (cost.of(cut, threads) < cost.of(best, threads)) best = cut;
@@ -114,6 +115,8 @@ inline Cut best_cut(const LinearArgs& args, const Tile& tile, int64_t threads) {
 // The blocks that tasks take through both layers, unless it is faster to run one layer after the other.
 inline std::optional<Partition> whole_blocks(const FeedForwardArgs& args, const Tile& tile, int64_t threads) {
   if (threads > 1 && has_few_rows(args.up)) return std::nullopt;
+  const Partition blocks = cut_across(args.up, tile, threads, 1).rows;
+  if (args.up.rows >= kMostRows / 3 * threads) return blocks;  // a larger middle must never exist whole
   double together = 0;
   double apart = static_cast<double>(args.up.rows * args.up.projections[0].width()) / static_cast<double>(threads);
   for (const LinearArgs* layer : {&args.up, &args.down}) {
@@ -121,7 +124,7 @@ inline std::optional<Partition> whole_blocks(const FeedForwardArgs& args, const 
     together += cost.of(cut_across(*layer, tile, threads, 1), threads);
     apart += cost.of(best_cut(*layer, tile, threads), threads);
   }
-  return together <= apart ? std::optional(cut_across(args.up, tile, threads, 1).rows) : std::nullopt;
+  return together <= apart ? std::optional(blocks) : std::nullopt;
 }
 
 }  // namespace ortops::ORTOPS_ISA
