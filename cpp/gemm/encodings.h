@@ -2,10 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 
 #include "gemm/rotation.h"
 #include "gemm/tile.h"
+#include "simd/bfloat16.h"
+#include "simd/rows.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
@@ -13,45 +14,87 @@ namespace ortops::ORTOPS_ISA {
 inline constexpr hn::Repartition<int16_t, FloatTag> kShorts;
 inline constexpr hn::Repartition<int8_t, FloatTag> kBytes;
 
-// Zeros follow, up to `padded` and to a whole vector. An infinity becomes NaN, which a register tile for float32 rows
-// would see to by itself, but no other.
-template <class T>
-void encode_floats(const float* values, int64_t count, int64_t padded, T* to) {
-  for_each_vector(count, [&](int64_t i, auto lanes) ORTOPS_INLINE {
-    const Vec x = lanes.load(values + i);
-    Whole::store(hn::MulAdd(x, zeros(), x), to + i);
-  });
-  for (int64_t i = round_up(count, kLanes); i < padded; i += kLanes) Whole::store(zeros(), to + i);
+// The same segment of some rows.
+struct Segments {
+  const float* values;
+  int64_t stride;
+  int64_t rows;
+  int64_t count;
+};
+
+// Lanes from `end` on are zeros.
+HWY_INLINE Vec load_before(const float* values, int64_t index, int64_t end) {
+  return index < end ? Part{static_cast<size_t>(end - index)}.load(values + index) : zeros();
 }
 
-// Rotates a segment, shrunk so that no finite row overflows. Returns its largest magnitude, or something not finite.
-HWY_INLINE float rotate(const float* values, int64_t count, float* rotated) {
+// An infinity becomes NaN, which a register tile for float32 rows would see to by itself, but no other.
+HWY_INLINE Vec without_infinity(Vec x) { return hn::MulAdd(x, zeros(), x); }
+
+// Zeros follow, up to a whole vector.
+HWY_INLINE void encode_float32(const float* values, int64_t count, float* to) {
+  for_each_vector(
+      count, [&](int64_t i, auto lanes) ORTOPS_INLINE { store(without_infinity(lanes.load(values + i)), to + i); });
+}
+
+#if HWY_TARGET == HWY_AVX3
+// Zeros follow, up to a whole vector, which is the most that a tile pads.
+HWY_INLINE void encode_bfloat16(const float* values, int64_t count, float* to) {
+  const auto step = [&](int64_t i, Vec first, Vec second) ORTOPS_INLINE {
+    store(end_to_end(without_infinity(first), without_infinity(second)), to + i / 2);
+  };
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) step(i, load(values + i), load(values + i + kLanes));
+  if (i < count) step(i, load_before(values, i, count), load_before(values, i + kLanes, count));
+}
+#endif
+
+HWY_INLINE void encode_floats(const Segments& from, [[maybe_unused]] Encoding encoding, std::byte* to) {
+  for (int64_t r = 0; r < from.rows; ++r) {
+    auto* row = reinterpret_cast<float*>(to + r * kSegmentBytes);
+#if HWY_TARGET == HWY_AVX3
+    if (encoding == Encoding::kBfloat16) {
+      encode_bfloat16(from.values + r * from.stride, from.count, row);
+      continue;
+    }
+#endif
+    encode_float32(from.values + r * from.stride, from.count, row);
+  }
+}
+
+// Rotates a segment of kRows rows into rows that are kSegmentBytes apart, shrunk so that nothing finite overflows.
+// Each gets a vector of `peaks`, which holds its largest magnitude or something not finite.
+template <int kRows>
+HWY_INLINE void rotate(const float* values, int64_t stride, int64_t count, float* rotated, float* peaks) {
   static constexpr auto kSigns = rotation_signs(1 / (kHadamardGain * kHadamardGain));
-  auto largest = hn::Zero(kI);  // as integers, NaNs are largest
-  const auto rotate_block = [&](const float* from, float* to) ORTOPS_INLINE {
-    Vec x[kRotatedVectors];
+  constexpr int kCount = kRows * kRotatedVectors;
+  // Later rows follow in memory, and the processor's own prefetching stops at each page.
+  constexpr int64_t kPage = 4096;
+  const int64_t ahead = std::max(kPage, kRowsAtOnce * stride * kWordBytes);
+  Vec largest[kRows];
+  for (Vec& peak : largest) peak = zeros();
+  const auto rotate_blocks = [&](int64_t first, bool is_whole) ORTOPS_INLINE {
+    Vec x[kCount];
     HWY_UNROLL(16)
-    for (int i = 0; i < kRotatedVectors; ++i) x[i] = load(from + i * kLanes) * load(&kSigns[i * kLanes]);
+    for (int i = 0; i < kCount; ++i) {
+      const int64_t place = i % kRotatedVectors * kLanes;
+      const float* block = values + i / kRotatedVectors * stride + first;
+      if (place * kWordBytes % kCacheLine == 0)
+        prefetch_line(reinterpret_cast<uintptr_t>(block) + place * kWordBytes + ahead);
+      x[i] =
+          in_order((is_whole ? load(block + place) : load_before(block, place, count - first)) * load(&kSigns[place]));
+    }
     hadamard(x);
     HWY_UNROLL(16)
-    for (int i = 0; i < kRotatedVectors; ++i) {
-      store(x[i], to + i * kLanes);
-      largest = hn::Max(largest, hn::BitCast(kI, hn::Abs(x[i])));
+    for (int i = 0; i < kCount; ++i) {
+      const int row = i / kRotatedVectors;
+      store(x[i], rotated + row * kSegmentBytes + first + i % kRotatedVectors * kLanes);
+      largest[row] = LargerBits()(largest[row], hn::Abs(x[i]));
     }
   };
   int64_t first = 0;
-  for (; first + kRotated <= count; first += kRotated) {
-    // Later rows follow in memory, and the processor's own prefetching stops at each page.
-    constexpr int64_t kPage = 4096;
-    for (size_t byte = 0; byte < kRotated * sizeof(float); byte += kCacheLine)
-      prefetch_line(reinterpret_cast<uintptr_t>(values + first) + kPage + byte);
-    rotate_block(values + first, rotated + first);
-  }
-  if (first < count) {
-    std::fill(std::copy(values + first, values + count, rotated + first), rotated + first + kRotated, 0.0F);
-    rotate_block(rotated + first, rotated + first);
-  }
-  return std::bit_cast<float>(hn::ReduceMax(kI, largest));
+  for (; first + kRotated <= count; first += kRotated) rotate_blocks(first, true);
+  if (first < count) rotate_blocks(first, false);
+  for (int row = 0; row < kRows; ++row) store(largest[row], peaks + row * kLanes);
 }
 
 // Four vectors of floats from -127 to 127 times `1 / factor`, as one of bytes.
@@ -113,21 +156,13 @@ class SmallPairs {
 };
 #endif
 
-// Returns the scale.
-inline float encode_integers(const float* values, int64_t count, Encoding encoding, std::byte* to) {
-  constexpr float kLevels = 127;
-  constexpr float kSmallest = 0x1p-118F;  // its reciprocal, times kLevels, is finite
-  HWY_ALIGN_MAX float rotated[kSegmentBytes];
-  const float largest = std::max(rotate(values, count, rotated), kSmallest);
-  const Vec factor = splat(kLevels / largest);
-  const float scale =
-      largest < kInfinity ? largest * (kHadamardGain / kLevels) : std::numeric_limits<float>::quiet_NaN();
+HWY_INLINE void quantize_row(const float* rotated, int64_t count, Vec factor, Encoding encoding, std::byte* to) {
 #if HWY_TARGET == HWY_AVX3
   if (encoding == Encoding::kSmallPairs) {
     SmallPairs pairs(to);
     for (int64_t i = 0; i < count; i += kRotated) pairs.add(quantize(rotated + i, factor).raw, i / kWordBytes);
     pairs.close();
-    return scale;
+    return;
   }
 #endif
   const auto flipped = hn::Set(kBytes, encoding == Encoding::kUint8 ? INT8_MIN : 0);
@@ -141,7 +176,28 @@ inline float encode_integers(const float* values, int64_t count, Encoding encodi
       hn::Store(hn::Xor(bytes, flipped), kBytes, reinterpret_cast<int8_t*>(to + i));
     }
   }
-  return scale;
+}
+
+// Of at most kRowsAtOnce rows, whose scales are then found together.
+inline void encode_integers(const Segments& from, Encoding encoding, std::byte* to, float* scales) {
+  constexpr float kLevels = 127;
+  constexpr float kSmallest = 0x1p-118F;  // its reciprocal, times kLevels, is finite
+  constexpr int kTogether = kRotatedVectors < 8 ? 2 : 1;
+  HWY_ALIGN_MAX float rotated[kRowsAtOnce * kSegmentBytes];
+  HWY_ALIGN_MAX float peaks[kLanes * kLanes];
+  for (int64_t r = 0; r < from.rows; r += kTogether) {
+    with_constant<kTogether>(from.rows - r, [&](auto rows) ORTOPS_INLINE {
+      rotate<rows()>(from.values + r * from.stride, from.stride, from.count, rotated + r * kSegmentBytes,
+                     peaks + r * kLanes);
+    });
+  }
+  const Vec largest = LargerBits()(reduce_each<LargerBits>(peaks, from.rows), splat(kSmallest));
+  const Vec scale = hn::IfThenElse(largest < splat(kInfinity), largest * splat(kHadamardGain / kLevels), hn::NaN(kF));
+  Part{static_cast<size_t>(from.rows)}.store(scale, scales);
+  HWY_ALIGN_MAX float factors[kLanes];
+  store(splat(kLevels) / largest, factors);
+  for (int64_t r = 0; r < from.rows; ++r)
+    quantize_row(rotated + r * kSegmentBytes, from.count, splat(factors[r]), encoding, to + r * row_bytes(encoding));
 }
 
 }  // namespace ortops::ORTOPS_ISA

@@ -19,8 +19,9 @@ class Factors {
  public:
   Factors(const Tile& tile, int64_t most_rows, int64_t most_depth);
 
-  // A row's encoding depends on that row alone. An infinity counts as NaN.
-  void encode(int64_t row, const float* values, int64_t depth);
+  // Takes at most kRowsAtOnce rows that are `stride` apart. A row's encoding depends on that row alone. An infinity
+  // counts as NaN.
+  void encode(int64_t first_row, int64_t rows, const float* values, int64_t depth, int64_t stride);
 
   // Takes rows that are `stride` apart where they lie, in place of encoding them, if the tile can read them there.
   bool borrow(const float* rows, int64_t depth, int64_t stride, bool are_cold);

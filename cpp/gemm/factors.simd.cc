@@ -41,18 +41,15 @@ Factors::Factors(const Tile& tile, int64_t most_rows, int64_t most_depth)
       encoded_(ceil_div(most_depth, tile.segment_depth) * capacity_, row_bytes(tile.encoding)),
       scales_(ceil_div(most_depth, tile.segment_depth), capacity_) {}
 
-void Factors::encode(int64_t row, const float* values, int64_t depth) {
+void Factors::encode(int64_t first_row, int64_t rows, const float* values, int64_t depth, int64_t stride) {
   borrowed_ = nullptr;
-  for (int64_t first = 0; first < depth; first += tile_.segment_depth, row += capacity_) {
-    const int64_t count = std::min(tile_.segment_depth, depth - first);
+  for (int64_t first = 0, row = first_row; first < depth; first += tile_.segment_depth, row += capacity_) {
+    const Segments from{values + first, stride, rows, std::min(tile_.segment_depth, depth - first)};
     std::byte* to = &encoded_[row * row_bytes(tile_.encoding)];
-    const int64_t padded = tile_.padded(count);
-    if (tile_.encoding == Encoding::kFloat32) {
-      encode_floats(values + first, count, padded, reinterpret_cast<float*>(to));
-    } else if (tile_.encoding == Encoding::kBfloat16) {
-      encode_floats(values + first, count, padded, reinterpret_cast<hwy::bfloat16_t*>(to));
+    if (tile_.encoding >= Encoding::kInt8) {
+      encode_integers(from, tile_.encoding, to, &scales_[row]);
     } else {
-      scales_[row] = encode_integers(values + first, count, tile_.encoding, to);
+      encode_floats(from, tile_.encoding, to);
     }
   }
 }
@@ -72,11 +69,11 @@ void Factors::multiply(int64_t rows, const Patch& patch, float* sums, bool accum
   const bool follows_depth = rows <= 4 * tile_.row_step;
   int64_t column = 0;
   int64_t segment = 0;
-  const auto advance = [&] {
+  const auto advance = [&](int64_t width) {
     const bool ends_strip = (segment + 1) * step >= patch.depth;
-    const bool ends_segment = column + kStripColumns >= patch.columns;
+    const bool ends_segment = column + width >= patch.columns;
     if (follows_depth || ends_segment) segment = ends_strip ? 0 : segment + 1;
-    if (!follows_depth || ends_strip) column = ends_segment ? 0 : column + kStripColumns;
+    if (!follows_depth || ends_strip) column = ends_segment ? 0 : column + width;
     return !(ends_strip && ends_segment);
   };
   const Chunks chunks(patch, tile_);
@@ -90,7 +87,7 @@ void Factors::multiply(int64_t rows, const Patch& patch, float* sums, bool accum
     block.factors_are_cold = borrowed_ != nullptr && are_cold_ && column == 0;
     block.row_scales = &scales_[segment * capacity_];
     block.weights = block.ahead;
-    block.panels = std::min(kStripPanels, ceil_div(patch.columns - column, kPanelColumns));
+    block.panels = strip_panels(patch.columns - column);
     if (tile_.encoding == Encoding::kUint8) {
       const int64_t padded_width = patch.weights->panels() * kPanelColumns;
       block.offsets = patch.weights->offsets + (patch.first_depth / kSegmentBytes + segment) * padded_width +
@@ -99,7 +96,7 @@ void Factors::multiply(int64_t rows, const Patch& patch, float* sums, bool accum
     block.sums = sums + column;
     block.accumulate = accumulate || segment > 0;
     block.ending = (segment + 1) * step >= patch.depth ? ending.from(column) : Ending();
-    goes_on = advance();
+    goes_on = advance(block.panels * kPanelColumns);
     block.ahead = goes_on ? chunks.at(column, segment) : Chunks(next, tile_).at(0, 0);
     if (block.ahead.data == nullptr) block.ahead.data = block.weights.data;  // a miss on no page is slow
     tile_.multiply(block);

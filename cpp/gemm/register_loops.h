@@ -23,7 +23,7 @@ HWY_NOINLINE void multiply_few_rows(const TileBlock& block, int64_t row, int64_t
   constexpr bool kIsTall = kRows > kTileRows;  // then it is always alone
   if (kIsTall || shared_ahead == nullptr) {
     constexpr int64_t kLead = 16 * kLineBytes;
-    constexpr int kUnrolled = kPanels == 1 && kTilePanels > 1 ? 1 : 4;  // a leftover panel is not worth the code
+    constexpr int kUnrolled = kPanels % 2 != 0 && kTilePanels > 1 ? 1 : 4;  // leftover panels are not worth the code
     if constexpr (Dot::kEncoding < Encoding::kInt8) {
       for (int64_t odd = weights.lines % kUnrolled; odd > 0; --odd) tile.template add_lines<1>();
     }
@@ -126,9 +126,11 @@ void multiply_block(const TileBlock& block) {
     constexpr int kHalf = kTilePanels / 2;
     const bool is_tall = block.rows > kTileRows && block.rows - kTileRows <= kTileRows &&
                          block.factor_stride == row_bytes(Dot::kEncoding);
-    if (block.panels == kTilePanels && !is_tall) return multiply_panels<Dot, kTilePanels>(block, 0);
-    for (; panel + kHalf <= block.panels; panel += kHalf)
-      is_tall ? multiply_tall<Dot>(block, panel) : multiply_panels<Dot, kHalf>(block, panel);
+    if (!is_tall) {
+      return with_constant<kTilePanels>(
+          block.panels, [&](auto panels) ORTOPS_INLINE { multiply_panels<Dot, decltype(panels)::value>(block, 0); });
+    }
+    for (; panel + kHalf <= block.panels; panel += kHalf) multiply_tall<Dot>(block, panel);
   }
   for (; panel < block.panels; ++panel) multiply_panels<Dot, 1>(block, panel);
 }

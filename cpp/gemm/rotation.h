@@ -14,6 +14,15 @@ inline constexpr int kRotatedVectors = kRotated / kLanes;
 // What `hadamard` multiplies lengths by.
 inline constexpr float kHadamardGain = 8;
 
+// Keeps a step of several vectors before the next step. The compiler would finish one vector's chain first, and the
+// processor's scheduler holds too few chains to fill its pipes.
+HWY_INLINE Vec in_order(Vec x) {
+#if HWY_TARGET == HWY_AVX3
+  asm volatile("" : "+v"(x.raw));
+#endif
+  return x;
+}
+
 // A bent function, so that a row's mean is spread evenly too.
 constexpr std::array<float, kRotated> rotation_signs(float magnitude) {
   std::array<float, kRotated> signs{};
@@ -21,37 +30,40 @@ constexpr std::array<float, kRotated> rotation_signs(float magnitude) {
   return signs;
 }
 
-// Between lanes that are kDistance apart.
-template <int kDistance>
-HWY_INLINE Vec butterflies(Vec x) {
-  if constexpr (kDistance >= kLanes) {
-    return x;
-  } else {
+// Between lanes that are kDistance or more apart.
+template <int kDistance, int kCount>
+HWY_INLINE void butterflies(Vec (&x)[kCount]) {
+  if constexpr (kDistance < kLanes) {
     static constexpr auto kSigns = [] {
       std::array<float, kLanes> signs{};
       for (int i = 0; i < kLanes; ++i) signs[i] = (i & kDistance) == 0 ? 1 : -1;
       return signs;
     }();
-    Vec partners;
-    if constexpr (kDistance == 1) partners = hn::Reverse2(kF, x);
-    if constexpr (kDistance == 2) partners = hn::Shuffle1032(x);
-    if constexpr (kDistance == 4) partners = hn::SwapAdjacentBlocks(x);
-    if constexpr (kDistance == 8) partners = hn::ConcatLowerUpper(kF, x, x);
-    return butterflies<2 * kDistance>(hn::MulAdd(x, load(kSigns.data()), partners));
+    HWY_UNROLL(16)
+    for (Vec& vector : x) {
+      Vec partners;
+      if constexpr (kDistance == 1) partners = hn::Reverse2(kF, vector);
+      if constexpr (kDistance == 2) partners = hn::Shuffle1032(vector);
+      if constexpr (kDistance == 4) partners = hn::SwapAdjacentBlocks(vector);
+      if constexpr (kDistance == 8) partners = hn::ConcatLowerUpper(kF, vector, vector);
+      vector = in_order(hn::MulAdd(vector, load(kSigns.data()), partners));
+    }
+    butterflies<2 * kDistance>(x);
   }
 }
 
-HWY_INLINE void hadamard(Vec (&x)[kRotatedVectors]) {
-  HWY_UNROLL(16)
-  for (Vec& vector : x) vector = butterflies<1>(vector);
+// Of each block among the vectors.
+template <int kCount>
+HWY_INLINE void hadamard(Vec (&x)[kCount]) {
+  butterflies<1>(x);
   HWY_UNROLL(4)
   for (int distance = 1; distance < kRotatedVectors; distance *= 2) {
     HWY_UNROLL(16)
-    for (int i = 0; i < kRotatedVectors; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       if ((i & distance) != 0) continue;
       const Vec difference = x[i] - x[i + distance];
-      x[i] += x[i + distance];
-      x[i + distance] = difference;
+      x[i] = in_order(x[i] + x[i + distance]);
+      x[i + distance] = in_order(difference);
     }
   }
 }

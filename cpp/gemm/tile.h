@@ -1,6 +1,8 @@
 // A tile multiplies rows by one segment of a strip of weights. It is all that depends on a processor's features.
 #pragma once
 
+#include <algorithm>
+
 #include "core/tile_set.h"
 #include "gemm/errands.h"
 #include "gemm/weights.h"
@@ -10,10 +12,26 @@ ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
 inline constexpr int64_t kStripPanels = 4;
-inline constexpr int64_t kStripColumns = kStripPanels * kPanelColumns;
 // Sums are kept for a group of columns at a time. A group is a whole number of segments in any precision, so that it
 // can go straight into the next product.
 inline constexpr int64_t kGroupColumns = kSegmentLines * kWordBytes;
+
+// Of the next strip, when so many are left. A lone panel has too few sums to keep the multipliers busy.
+constexpr int64_t strip_panels(int64_t columns) {
+  const int64_t panels = ceil_div(columns, kPanelColumns);
+  return panels == kStripPanels + 1 ? kStripPanels - 1 : std::min(panels, kStripPanels);
+}
+
+// The columns of the strips that have only full panels.
+constexpr int64_t full_strip_columns(int64_t columns) {
+  int64_t full = 0;
+  while (full < columns && strip_panels(columns - full) * kPanelColumns <= columns - full)
+    full += strip_panels(columns - full) * kPanelColumns;
+  return full;
+}
+
+// The work around a product takes rows in batches, which overlaps their reductions and stays in the first cache level.
+inline constexpr int64_t kRowsAtOnce = std::min<int64_t>(8, kLanes);
 
 // How a tile wants a segment of a row. The integer ones are rotated and quantized, and differ only in spelling.
 enum class Encoding : uint8_t {

@@ -21,6 +21,14 @@ struct Larger {
   static HWY_INLINE Vec of_lanes(Vec lanes) { return hn::MaxOfLanes(kF, lanes); }
 };
 
+// Of magnitudes. As integers, a NaN is above an infinity, so that neither gets lost.
+struct LargerBits {
+  static constexpr float kNeutral = 0;
+  HWY_INLINE Vec operator()(Vec a, Vec b) const {
+    return hn::BitCast(kF, hn::Max(hn::BitCast(kI, a), hn::BitCast(kI, b)));
+  }
+};
+
 // Lane i of the result combines the lanes of the i-th vector, at three instructions a vector. Lanes from `count` on,
 // which is at least 1, are neutral.
 template <class Combine, int64_t kMost = kLanes>

@@ -7,20 +7,15 @@
 #include <optional>
 
 #include "gemm/tile.h"
-#include "ops/layers/args.h"
+#include "ops/layers/rows.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
 
 // Columns are shared out in slices, which are numbered through all projections.
-inline constexpr int64_t kSliceColumns = kStripColumns / 2;
+inline constexpr int64_t kSliceColumns = kPanelColumns;
 // A block's factors and sums stay in the second cache level, while its weights pass through once.
 inline constexpr int64_t kMostRows = 144;
-
-struct Range {
-  int64_t first;
-  int64_t count;
-};
 
 // Equal parts of `count`, cut at multiples of `step`.
 struct Partition {

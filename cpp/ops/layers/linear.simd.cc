@@ -27,29 +27,23 @@ Patch group_of(const Layer& layer, int64_t column, int64_t end) {
   return {&layer.weights, column, std::min(kGroupColumns, end - column), 0, layer.weights.depth};
 }
 
-// What `finish` will touch. A residual that repeats is in the cache already.
-Errands errands_for(const Projection& projection, Range rows, int64_t column, int64_t columns) {
-  Errands errands;
-  if (columns == 0) return errands;
-  errands.add(projection.output + rows.first * projection.width() + column, rows.count, columns, projection.width());
-  if (projection.residual.period >= rows.first + rows.count)
-    errands.add(projection.residual.at(rows.first, column), rows.count, columns, projection.width());
-  return errands;
-}
+// How a group's complete sums reach the output. The tile ends the columns that it can, and `finish` the rest.
+struct Completion {
+  Completion(const Tile& tile, const Projection& projection, Range rows, const Patch& group)
+      : ending(tile.takes_endings ? ending_of(projection, rows, {group.first_column, group.columns}) : Ending()),
+        rest{group.first_column + ending.columns, group.columns - ending.columns} {
+    if (rest.count == 0) return;
+    const int64_t width = projection.width();
+    errands.add(projection.output + rows.first * width + rest.first, rows.count, rest.count, width);
+    // A residual that repeats is in the cache already.
+    if (projection.residual.period >= rows.first + rows.count)
+      errands.add(projection.residual.at(rows.first, rest.first), rows.count, rest.count, width);
+  }
 
-Ending ending_for(const Tile& tile, const Projection& projection, Range rows, const Patch& group) {
-  return tile.takes_endings ? ending_of(projection, rows.first, rows.count, group.first_column, group.columns)
-                            : Ending();
-}
-
-// Finishes the columns of a group that no tile has ended.
-void finish_rest(const Projection& projection, int64_t row, const Patch& group, int64_t ended, const float* sums,
-                 const float* linear_sums) {
-  if (ended == group.columns) return;
-  const int64_t column = group.first_column + ended;
-  finish(projection, row, column, group.columns - ended, sums + ended, linear_sums,
-         projection.output + row * projection.width() + column);
-}
+  Ending ending;
+  Range rest;
+  Errands errands;  // what `finish` will touch
+};
 
 // One thread's block of input rows, and its sums for one group of columns.
 class RowBlock {
@@ -60,7 +54,8 @@ class RowBlock {
         factors_(tile, most_rows, depth_),
         sums_(most_rows * (args.projections[0].is_gated() ? 2 : 1), kGroupColumns),
         linear_sums_(args.projections[0].is_gated() ? &sums_[most_rows * kGroupColumns] : sums_.get()) {
-    if (args.before.kind != NormKind::kNone) normal_ = Buffer<float>(depth_);
+    if (args.before.kind != NormKind::kNone)
+      normal_ = Buffer<float>(std::min(most_rows, rows_per_batch(depth_)), depth_);
   }
 
   void read(Range rows) {
@@ -72,14 +67,14 @@ class RowBlock {
         slices_of(args_) * kSliceColumns <= kGroupColumns &&
         factors_.borrow(args_.input + rows.first * depth_, depth_, depth_, true))
       return;
-    for (int64_t r = 0; r < rows.count; ++r) {
-      const float* values = args_.input + (rows.first + r) * depth_;
+    for_each_batch({0, rows.count}, depth_, [&](Range batch) {
+      const float* values = args_.input + (rows.first + batch.first) * depth_;
       if (args_.before.kind != NormKind::kNone) {
-        normalize(args_.before, values, depth_, normal_.get());
+        normalize(args_.before, values, batch.count, depth_, normal_.get());
         values = normal_.get();
       }
-      factors_.encode(r, values, depth_);
-    }
+      factors_.encode(batch.first, batch.count, values, depth_, depth_);
+    });
   }
 
   void multiply(const Projection& projection, const Patch& group, const Ending& ending, const Patch& next,
@@ -91,9 +86,8 @@ class RowBlock {
     if (projection.is_gated()) factors_.multiply(rows_.count, linear_half, linear_sums_, false, {}, next, errands);
   }
 
-  // Of a row of the last product.
-  [[nodiscard]] float* sums(int64_t r) const { return &sums_[r * kGroupColumns]; }
-  [[nodiscard]] const float* linear_sums(int64_t r) const { return linear_sums_ + r * kGroupColumns; }
+  // Of the last product.
+  [[nodiscard]] Sums sums() const { return {sums_.get(), linear_sums_}; }
 
  private:
   const LinearArgs& args_;
@@ -105,11 +99,21 @@ class RowBlock {
   Range rows_{-1, 0};
 };
 
-void normalize_output(const LinearArgs& args, int64_t row) {
+void normalize_output(const LinearArgs& args, Range batch) {
   if (args.after.kind == NormKind::kNone) return;
   const Projection& projection = args.projections[0];
-  float* values = projection.output + row * projection.width();
-  normalize(args.after, values, projection.width(), values);
+  float* values = projection.output + batch.first * projection.width();
+  normalize(args.after, values, batch.count, projection.width(), values);
+}
+
+// After a group's product. With `completes_rows`, these are the last columns of all.
+void complete(const LinearArgs& args, const Projection& projection, Range rows, const Completion& completion,
+              const Sums& sums, bool completes_rows) {
+  for_each_batch(rows, projection.width(), [&](Range batch) {
+    if (completion.rest.count > 0)
+      finish(projection, batch, completion.rest, sums.at(batch.first - rows.first, completion.ending.columns));
+    if (completes_rows) normalize_output(args, batch);
+  });
 }
 
 void project(const LinearArgs& args, const Tile& tile, RowBlock& block, Range rows, Range slices, bool completes_rows) {
@@ -137,15 +141,9 @@ void project(const LinearArgs& args, const Tile& tile, RowBlock& block, Range ro
     slice += ceil_div(group.patch.columns, kSliceColumns);
     next = group_at(slice);
     const Projection& projection = *group.projection;
-    const Patch& patch = group.patch;
-    const Ending ending = ending_for(tile, projection, rows, patch);
-    Errands errands =
-        errands_for(projection, rows, patch.first_column + ending.columns, patch.columns - ending.columns);
-    block.multiply(projection, patch, ending, next.patch, errands);
-    for (int64_t r = 0; r < rows.count; ++r) {
-      finish_rest(projection, rows.first + r, patch, ending.columns, block.sums(r), block.linear_sums(r));
-      if (completes_rows && next.projection == nullptr) normalize_output(args, rows.first + r);
-    }
+    Completion completion(tile, projection, rows, group.patch);
+    block.multiply(projection, group.patch, completion.ending, next.patch, completion.errands);
+    complete(args, projection, rows, completion, block.sums(), completes_rows && next.projection == nullptr);
   }
 }
 
@@ -154,6 +152,7 @@ class WholeBlock {
  public:
   WholeBlock(const FeedForwardArgs& args, const Tile& tile, int64_t most_rows)
       : args_(args),
+        tile_(tile),
         up_(args.up.projections[0]),
         down_(args.down.projections[0]),
         input_(args.up, tile, most_rows),
@@ -170,33 +169,37 @@ class WholeBlock {
         if (column >= width) return group_of(up_.layer, first + kGroupColumns, up_.width());
         return Patch{&down_.layer.weights, column, std::min(kGroupColumns, width - column), first, group.columns};
       };
-      Errands errands = first + kGroupColumns < up_.width() ? Errands() : errands_for(down_, rows, 0, width);
-      input_.multiply(up_, group, {}, down_at(0), errands);
-      const bool is_borrowed = middle_.borrow(input_.sums(0), group.columns, kGroupColumns, false);
-      for (int64_t r = 0; r < rows.count; ++r) {
-        finish(up_, rows.first + r, first, group.columns, input_.sums(r), input_.linear_sums(r), input_.sums(r));
-        if (!is_borrowed) middle_.encode(r, input_.sums(r), group.columns);
-      }
-      for (int64_t column = 0; column < width; column += kGroupColumns)
-        middle_.multiply(rows.count, down_at(column), sums_at(0, column), first > 0, {},
-                         down_at(column + kGroupColumns), errands);
-    }
-    for (int64_t r = 0; r < rows.count; ++r) {
-      const int64_t row = rows.first + r;
+      Errands none;
+      input_.multiply(up_, group, {}, down_at(0), none);
+      const bool is_borrowed = middle_.borrow(input_.sums().values, group.columns, kGroupColumns, false);
+      for_each_batch(rows, group.columns, [&](Range batch) {
+        const int64_t r = batch.first - rows.first;
+        const Sums sums = input_.sums().at(r);
+        finish(up_, batch, {first, group.columns}, sums);
+        if (!is_borrowed) middle_.encode(r, batch.count, sums.values, group.columns, kGroupColumns);
+      });
       for (int64_t column = 0; column < width; column += kGroupColumns) {
-        finish(down_, row, column, std::min(kGroupColumns, width - column), sums_at(r, column), nullptr,
-               down_.output + row * width + column);
+        const Patch patch = down_at(column);
+        const Patch next = down_at(column + kGroupColumns);
+        const Sums sums = sums_at(column);
+        if (first + kGroupColumns < up_.width()) {
+          middle_.multiply(rows.count, patch, sums.values, first > 0, {}, next, none);
+          continue;
+        }
+        Completion completion(tile_, down_, rows, patch);
+        middle_.multiply(rows.count, patch, sums.values, first > 0, completion.ending, next, completion.errands);
+        complete(args_.down, down_, rows, completion, sums, column + kGroupColumns >= width);
       }
-      normalize_output(args_.down, row);
     }
   }
 
  private:
-  [[nodiscard]] float* sums_at(int64_t r, int64_t column) const {
-    return &sums_[column * most_rows_ + r * kGroupColumns];
+  [[nodiscard]] Sums sums_at(int64_t column) const {
+    return {&sums_[column * most_rows_], &sums_[column * most_rows_]};
   }
 
   const FeedForwardArgs& args_;
+  const Tile& tile_;
   const Projection& up_;
   const Projection& down_;
   RowBlock input_;
@@ -219,8 +222,11 @@ void linear(const LinearArgs& args, Threads& threads) {
       project(args, tile, block, cut.rows[task / across], cut.slices[task % across], across == 1);
   });
   if (across == 1 || args.after.kind == NormKind::kNone) return;
-  threads.for_each(args.rows, static_cast<double>(args.rows * args.projections[0].width()),
-                   [&](int64_t row) { normalize_output(args, row); });
+  const int64_t width = args.projections[0].width();
+  const int64_t step = rows_per_batch(width);
+  threads.for_each(ceil_div(args.rows, step), static_cast<double>(args.rows * width), [&](int64_t batch) {
+    normalize_output(args, {batch * step, std::min(step, args.rows - batch * step)});
+  });
 }
 
 void feed_forward(const FeedForwardArgs& args, Threads& threads) {

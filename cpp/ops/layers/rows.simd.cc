@@ -1,7 +1,6 @@
 #include "ops/layers/rows.h"
 
 #include <array>
-#include <cmath>
 
 #include "ops/layers/activations.h"
 #include "simd/rows.h"
@@ -23,100 +22,129 @@ const float* or_constant(const float* values, int64_t first) {
   return values == nullptr ? kFilled.data() : values + first;
 }
 
-// The mean of `term(index, lanes)`. Four sums take turns: a row is too short to wait for each addition.
+// The sum of `term(index, lanes)` in each lane. Four sums take turns: a row is too short to wait for each addition.
 template <class Term>
-HWY_INLINE float mean_of(int64_t width, const Term& term) {
+HWY_INLINE Vec lane_sums(int64_t width, const Term& term) {
   constexpr int64_t kStep = kTogether * kLanes;
-  const int64_t whole = width / kStep * kStep;
-  const Vec rest = sum_along(Row{whole, width - whole}, term);
-  BlockSum total;
-  for (int64_t first = 0; first < whole; first += BlockSum::kSteps * kStep) {
+  constexpr int64_t kBlock = BlockSum::kSteps * kStep;
+  const auto sum_of_block = [&](int64_t first, int64_t end) ORTOPS_INLINE {
     Vec sums[kTogether] = {zeros(), zeros(), zeros(), zeros()};
-    for (int64_t i = first; i < std::min(whole, first + BlockSum::kSteps * kStep); i += kStep)
-      each_of<kTogether>([&](int v) ORTOPS_INLINE { sums[v] += term(i + v * kLanes, Whole{}); });
-    total.add((sums[0] + sums[1]) + (sums[2] + sums[3]));
-  }
-  return hn::GetLane(Plus::of_lanes(total.total()) + rest) / static_cast<float>(width);
+    for (; first + kStep <= end; first += kStep)
+      each_of<kTogether>([&](int v) ORTOPS_INLINE { sums[v] += term(first + v * kLanes, Whole{}); });
+    for_each_vector(end - first,
+                    [&](int64_t i, auto lanes) ORTOPS_INLINE { sums[0] += lanes.within(term(first + i, lanes), 0); });
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  };
+  if (width <= kBlock) return sum_of_block(0, width);
+  BlockSum total;
+  for (int64_t first = 0; first < width; first += kBlock)
+    total.add(sum_of_block(first, std::min(width, first + kBlock)));
+  return total.total();
+}
+
+// Lane r is the mean of `term(r, index, lanes)`.
+template <class Term>
+HWY_INLINE Vec means_of(int64_t rows, int64_t width, const Term& term) {
+  HWY_ALIGN float sums[kLanes * kLanes];
+  for (int64_t r = 0; r < rows; ++r)
+    store(lane_sums(width, [&](int64_t i, auto lanes) ORTOPS_INLINE { return term(r, i, lanes); }), sums + r * kLanes);
+  return reduce_each<Plus>(sums, rows) / splat(static_cast<float>(width));
 }
 
 }  // namespace
 
-void normalize(const Normalizer& norm, const float* from, int64_t width, float* to) {
-  const auto value = [&](int64_t i, auto lanes) ORTOPS_INLINE { return lanes.load(from + i); };
-  const Vec mean = splat(norm.kind == NormKind::kLayer ? mean_of(width, value) : 0);
-  const float variance = mean_of(width, [&](int64_t i, auto lanes) ORTOPS_INLINE {
-    const Vec centred = value(i, lanes) - mean;
+void normalize(const Normalizer& norm, const float* from, int64_t rows, int64_t width, float* to) {
+  const auto value = [&](int64_t r, int64_t i, auto lanes) ORTOPS_INLINE { return lanes.load(from + r * width + i); };
+  HWY_ALIGN float means[kLanes];
+  store(norm.kind == NormKind::kLayer ? means_of(rows, width, value) : zeros(), means);
+  const Vec variance = means_of(rows, width, [&](int64_t r, int64_t i, auto lanes) ORTOPS_INLINE {
+    const Vec centred = value(r, i, lanes) - splat(means[r]);
     return centred * centred;
   });
+  HWY_ALIGN float factors[kLanes];
   // With an infinity, an RMS norm would give zeros in the rest of the row.
-  const Vec factor = splat(1 / std::sqrt(variance + norm.epsilon) + (variance - variance));  // NOLINT(*-redundant-*)
+  store(hn::MulAdd(variance, zeros(), splat(1) / hn::Sqrt(variance + splat(norm.epsilon))), factors);
   for (int64_t first = 0; first < width; first += kGroupColumns) {
     const float* gain = or_constant<1>(norm.gain, first);
     const float* shift = or_constant<0>(norm.shift, first);
-    for_each_vector(std::min(kGroupColumns, width - first), [&](int64_t i, auto lanes) ORTOPS_INLINE {
-      const Vec normal = (value(first + i, lanes) - mean) * factor;
-      lanes.store(hn::MulAdd(normal, lanes.load(gain + i), lanes.load(shift + i)), to + first + i);
-    });
+    for (int64_t r = 0; r < rows; ++r) {
+      const Vec mean = splat(means[r]);
+      const Vec factor = splat(factors[r]);
+      for_each_vector(std::min(kGroupColumns, width - first), [&](int64_t i, auto lanes) ORTOPS_INLINE {
+        const Vec normal = (value(r, first + i, lanes) - mean) * factor;
+        lanes.store(hn::MulAdd(normal, lanes.load(gain + i), lanes.load(shift + i)), to + r * width + first + i);
+      });
+    }
   }
 }
 
-void finish(const Projection& projection, int64_t row, int64_t first_column, int64_t columns, const float* sums,
-            const float* linear_sums, float* to) {
-  const float* scale = or_constant<1>(projection.layer.scale, first_column);
-  const float* bias = or_constant<0>(projection.layer.bias, first_column);
-  const float* residual = projection.residual.at(row, first_column);
+void finish(const Projection& projection, Range rows, Range columns, const Sums& sums) {
+  const float* scale = or_constant<1>(projection.layer.scale, columns.first);
+  const float* bias = or_constant<0>(projection.layer.bias, columns.first);
+  const float* linear_scale = or_constant<1>(projection.linear_half.scale, columns.first);
+  const float* linear_bias = or_constant<0>(projection.linear_half.bias, columns.first);
+  const bool is_gated = projection.is_gated();
   const bool may_be_rough = projection.layer.weights.dtype != DType::kFloat32;
   with_activation(projection.activation, may_be_rough, [&](const auto& activate) ORTOPS_INLINE {
-    const auto step = [&]<int kCount>(Vec(&x)[kCount], int64_t first, auto lanes) ORTOPS_INLINE {
-      each_of<kCount>([&](int v) ORTOPS_INLINE {
-        const int64_t i = first + v * kLanes;
-        x[v] = hn::MulAdd(load(sums + i), lanes.load(scale + i), lanes.load(bias + i));
-      });
-      activate(x);
-      if (residual != nullptr)
-        each_of<kCount>([&](int v) ORTOPS_INLINE { x[v] += lanes.load(residual + first + v * kLanes); });
-      each_of<kCount>([&](int v) ORTOPS_INLINE { lanes.store(x[v], to + first + v * kLanes); });
-    };
-    int64_t i = 0;
-    for (Vec x[kTogether]; i + kTogether * kLanes <= columns; i += kTogether * kLanes) step(x, i, Whole{});
-    for (Vec x[1]; i < columns; i += kLanes) step(x, i, Part{static_cast<size_t>(std::min(kLanes, columns - i))});
-  });
-  if (!projection.is_gated()) return;
-  scale = or_constant<1>(projection.linear_half.scale, first_column);
-  bias = or_constant<0>(projection.linear_half.bias, first_column);
-  for_each_vector(columns, [&](int64_t i, auto lanes) ORTOPS_INLINE {
-    const Vec linear = hn::MulAdd(load(linear_sums + i), lanes.load(scale + i), lanes.load(bias + i));
-    lanes.store(lanes.load(to + i) * linear, to + i);
+    for (int64_t r = 0; r < rows.count; ++r) {
+      const int64_t row = rows.first + r;
+      const Sums from = sums.at(r);
+      const float* residual = projection.residual.at(row, columns.first);
+      float* to =
+          projection.output == nullptr ? from.values : projection.output + row * projection.width() + columns.first;
+      const auto step = [&]<int kCount>(Vec(&x)[kCount], int64_t first, auto lanes) ORTOPS_INLINE {
+        const auto each = [&](const auto& body) ORTOPS_INLINE {
+          each_of<kCount>([&](int v) ORTOPS_INLINE { body(x[v], first + v * kLanes); });
+        };
+        each([&](Vec& y, int64_t i)
+                 ORTOPS_INLINE { y = hn::MulAdd(load(from.values + i), lanes.load(scale + i), lanes.load(bias + i)); });
+        activate(x);
+        if (residual != nullptr) each([&](Vec& y, int64_t i) ORTOPS_INLINE { y += lanes.load(residual + i); });
+        if (is_gated) {
+          each([&](Vec& y, int64_t i) ORTOPS_INLINE {
+            y *= hn::MulAdd(load(from.linear_half + i), lanes.load(linear_scale + i), lanes.load(linear_bias + i));
+          });
+        }
+        each([&](Vec& y, int64_t i) ORTOPS_INLINE { lanes.store(y, to + i); });
+      };
+      int64_t i = 0;
+      for (Vec x[kTogether]; i + kTogether * kLanes <= columns.count; i += kTogether * kLanes) step(x, i, Whole{});
+      for (Vec x[1]; i < columns.count; i += kLanes)
+        step(x, i, Part{static_cast<size_t>(std::min(kLanes, columns.count - i))});
+    }
   });
 }
 
-Ending ending_of(const Projection& projection, int64_t first_row, int64_t rows, int64_t first_column, int64_t columns) {
+Ending ending_of(const Projection& projection, Range rows, Range columns) {
   const Residual& residual = projection.residual;
   if (projection.activation != Activation::kNone || projection.is_gated()) return {};
-  if (residual.data != nullptr && first_row % residual.period + rows > residual.period) return {};
-  return {projection.output + first_row * projection.width() + first_column,
-          residual.at(first_row, first_column),
+  if (residual.data != nullptr && rows.first % residual.period + rows.count > residual.period) return {};
+  return {projection.output + rows.first * projection.width() + columns.first,
+          residual.at(rows.first, columns.first),
           projection.width(),
-          or_constant<1>(projection.layer.scale, first_column),
-          or_constant<0>(projection.layer.bias, first_column),
-          columns % kPanelColumns == 0 ? columns : columns / kStripColumns * kStripColumns};
+          or_constant<1>(projection.layer.scale, columns.first),
+          or_constant<0>(projection.layer.bias, columns.first),
+          columns.count % kPanelColumns == 0 ? columns.count : full_strip_columns(columns.count)};
 }
 
 void norm(const NormArgs& args, Threads& threads) {
-  threads.for_each(args.rows, static_cast<double>(args.rows * args.width), [&](int64_t row) HWY_ATTR {
-    const float* from = args.input + row * args.width;
-    float* output = args.output == nullptr ? nullptr : args.output + row * args.width;
-    float* sum = args.sum == nullptr ? output : args.sum + row * args.width;
-    const float* residual = args.residual.at(row);
-    if (sum != nullptr && residual != nullptr) {
-      for_each_vector(args.width, [&](int64_t i, auto lanes) ORTOPS_INLINE {
-        lanes.store(lanes.load(from + i) + lanes.load(residual + i), sum + i);
+  const int64_t width = args.width;
+  const int64_t step = rows_per_batch(width);
+  float* const sum = args.sum == nullptr ? args.output : args.sum;
+  const bool adds = sum != nullptr && args.residual.data != nullptr;
+  threads.for_each(ceil_div(args.rows, step), static_cast<double>(args.rows * width), [&](int64_t batch) HWY_ATTR {
+    const int64_t rows = std::min(step, args.rows - batch * step);
+    const int64_t first = batch * step * width;
+    for (int64_t r = 0; r < rows && adds; ++r) {
+      const int64_t place = first + r * width;
+      const float* residual = args.residual.at(batch * step + r);
+      for_each_vector(width, [&](int64_t i, auto lanes) ORTOPS_INLINE {
+        lanes.store(lanes.load(args.input + place + i) + lanes.load(residual + i), sum + place + i);
       });
-      from = sum;
-    } else if (sum != output) {
-      std::copy_n(from, args.width, sum);
     }
-    if (output != nullptr) normalize(args.norm, from, args.width, output);
+    if (!adds && sum != args.output) std::copy_n(args.input + first, rows * width, sum + first);
+    if (args.output != nullptr)
+      normalize(args.norm, (adds ? sum : args.input) + first, rows, width, args.output + first);
   });
 }
 

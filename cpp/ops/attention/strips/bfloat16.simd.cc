@@ -1,6 +1,5 @@
 // Products of factors that are rounded to bfloat16, two to an instruction. Sums are float32.
-//
-// The two instructions are written in assembly, so the compiler can never use their feature elsewhere.
+#include "simd/bfloat16.h"
 #include "ops/attention/strips/steps.h"
 #include "simd/transpose.h"
 
@@ -11,20 +10,14 @@ namespace {
 
 struct Dot {
   static HWY_INLINE Vec add(Vec sums, Vec a, Vec b) {
+    // In assembly, so the compiler can never use its feature elsewhere.
     __m512 raw = sums.raw;
     asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
     return Vec{raw};
   }
 };
 
-// All of `first`, then all of `second`, rounded to the nearest.
-HWY_INLINE Vec end_to_end(Vec first, Vec second) {
-  __m512 raw;
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(raw) : "v"(first.raw), "v"(second.raw));
-  return Vec{raw};
-}
-
-// The same, with each lane holding its own of both.
+// Rounded, with each lane holding its own of both.
 HWY_INLINE Vec side_by_side(Vec first, Vec second) {
   const auto order = hn::Iota(kI, 0) * hn::Set(kI, 0x10001) + hn::Set(kI, kLanes << 16);
   return Vec{_mm512_castsi512_ps(_mm512_permutexvar_epi16(order.raw, hn::BitCast(kI, end_to_end(first, second)).raw))};

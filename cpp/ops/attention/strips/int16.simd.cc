@@ -33,14 +33,6 @@ struct Dot {
   }
 };
 
-// Of magnitudes. As integers, a NaN is above an infinity, so that neither gets lost.
-struct LargerBits {
-  static constexpr float kNeutral = 0;
-  HWY_INLINE Vec operator()(Vec a, Vec b) const {
-    return hn::BitCast(kF, hn::Max(hn::BitCast(kI, a), hn::BitCast(kI, b)));
-  }
-};
-
 // Adding this constant rounds to an integer, and leaves it in the low half of each lane. Where the unit is 0 or NaN,
 // any bits will do.
 HWY_INLINE Halves in_units(Vec x, Vec per_unit) {
