@@ -5,7 +5,6 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 #include <vector>
 
@@ -44,11 +43,16 @@ class Tensors {
 
   // Contiguous, and not initialised.
   [[nodiscard]] py::object make(DType dtype, const Dims& shape) const {
-    py::tuple sizes(shape.size());
-    for (size_t axis = 0; axis < shape.size(); ++axis) sizes[axis] = shape[axis];
+    // PyTorch reads sizes faster one by one than as a tuple, but a scalar has to give an empty one.
+    const size_t positional = std::max<size_t>(shape.size(), 1);
+    py::tuple arguments(positional + keywords_.size());
+    if (shape.size() == 0) arguments[0] = py::tuple();
+    for (size_t axis = 0; axis < shape.size(); ++axis) arguments[axis] = shape[axis];
     const auto known = std::ranges::find(dtypes_, dtype, &std::pair<DType, py::object>::first);
-    const std::array arguments = {sizes.ptr(), dtypes_.at(known - dtypes_.begin()).second.ptr(), device_.ptr()};
-    return owned(PyObject_Vectorcall(empty_.ptr(), arguments.data(), 1, keywords_.ptr()));
+    arguments[positional] = dtypes_.at(known - dtypes_.begin()).second;
+    arguments[positional + 1] = device_;
+    return owned(
+        PyObject_Vectorcall(empty_.ptr(), PySequence_Fast_ITEMS(arguments.ptr()), positional, keywords_.ptr()));
   }
 
   [[nodiscard]] void* address(py::handle tensor) const { return PyLong_AsVoidPtr(call(tensor, data_ptr_).ptr()); }
