@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdlib>
 #include <new>
+#include <utility>
 
 #include "core/system.h"
 
@@ -16,15 +17,6 @@ class Spares {
  public:
   static constexpr int64_t kLargest = int64_t{1} << 17;
 
-  Spares() = default;
-  Spares(const Spares&) = delete;
-  Spares& operator=(const Spares&) = delete;
-  ~Spares() {
-    for (const Shelf& shelf : shelves_) {
-      for (size_t i = 0; i < shelf.count; ++i) std::free(shelf.blocks[i]);
-    }
-  }
-
   void* take(int64_t bytes) {
     Shelf& shelf = shelves_[power_for(bytes)];
     return shelf.count > 0 ? shelf.blocks[--shelf.count] : std::malloc((size_t{1} << power_for(bytes)) + kCacheLine);
@@ -32,7 +24,11 @@ class Spares {
 
   void keep(void* block, int64_t bytes) {
     Shelf& shelf = shelves_[power_for(bytes)];
-    if (shelf.count == shelf.blocks.size()) return std::free(block);
+    if (is_closed_ || shelf.count == shelf.blocks.size()) {
+      std::free(block);
+      return;
+    }
+    if (!std::exchange(will_close_, true)) thread_local Closer closer{*this};
     shelf.blocks[shelf.count++] = block;
   }
 
@@ -42,9 +38,22 @@ class Spares {
     std::array<void*, 3> blocks{};
   };
 
+  // The spares have no destructor, because a host may run a session after that: from `atexit`, say.
+  struct Closer {
+    Spares& spares;
+    ~Closer() {
+      spares.is_closed_ = true;
+      for (Shelf& shelf : spares.shelves_) {
+        while (shelf.count > 0) std::free(shelf.blocks[--shelf.count]);
+      }
+    }
+  };
+
   static size_t power_for(int64_t bytes) { return bytes == 0 ? 0 : std::bit_width(static_cast<uint64_t>(bytes - 1)); }
 
   std::array<Shelf, std::bit_width(uint64_t{kLargest})> shelves_;
+  bool will_close_ = false;
+  bool is_closed_ = false;
 };
 
 thread_local Spares spares;
