@@ -74,7 +74,8 @@ foreach(isa target IN ZIP_LISTS instruction_sets highway_targets)
   target_compile_definitions(kernels_${isa} PRIVATE ORTOPS_ISA=${isa} HWY_BASELINE_TARGETS=${target}
                              HWY_COMPILE_ONLY_STATIC HWY_HEADER_ONLY HWY_DISABLE_PCLMUL_AES)
   target_precompile_headers(kernels_${isa} PRIVATE ${common_headers} <hwy/highway.h>)
-  # Highway turns these off, for false alarms in the intrinsics. g++ forgets that in a precompiled header.
+  # g++ raises false alarms in the intrinsics, and in a precompiled header forgets that Highway silences them.
+  # clang-tidy still looks for uninitialised values.
   target_compile_options(kernels_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endforeach()

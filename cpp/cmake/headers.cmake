@@ -19,10 +19,14 @@ function(find_headers name variable header)
   set(fetched "${CMAKE_BINARY_DIR}/headers/${name}")
   set(search ${variable} ${header} HINTS ENV ${variable} "${fetched}" PATH_SUFFIXES ${ARGN}
              VALIDATOR ${name}_is_recent NO_CMAKE_FIND_ROOT_PATH)
-  # What an earlier release fetched may be too old by now.
-  cmake_path(IS_PREFIX fetched "${${variable}}" was_fetched)
-  if(was_fetched)
-    unset(${variable} CACHE)
+  # What an earlier build found may be too old by now, and `find_path` checks nothing that is set.
+  if(EXISTS "${${variable}}/${header}")
+    set(is_recent TRUE)
+    cmake_language(CALL ${name}_is_recent is_recent "${${variable}}")
+    if(NOT is_recent)
+      message(STATUS "The ${name} headers in ${${variable}} are too old")
+      unset(${variable} CACHE)
+    endif()
   endif()
   find_path(${search})
   if(NOT ${variable})
