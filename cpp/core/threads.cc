@@ -21,6 +21,10 @@ constexpr int64_t kRunsPerThread = 4;
 constexpr double kCyclesInCache = 1e6;
 constexpr int64_t kMostShares = 8;
 
+int64_t threads_for(double cycles, int64_t most) {
+  return std::max<int64_t>(1, static_cast<int64_t>(std::min(cycles / kCyclesPerThread, static_cast<double>(most))));
+}
+
 // Round to nearest and flush subnormals, whatever the host chose for this thread: results must not depend on which
 // thread ran a task, and subnormal arithmetic is many times slower on some processors.
 class FloatMode {
@@ -82,9 +86,11 @@ bool Tasks::claim() {
   return false;
 }
 
+int64_t Threads::worth_waking(double cycles) const { return threads_for(cycles, limit()); }
+
 void Threads::run_erased(int64_t tasks, double cycles, const void* worker, void (*call)(const void*, Tasks&)) {
-  const auto worthwhile = static_cast<int64_t>(std::min(cycles / kCyclesPerThread, static_cast<double>(limit())));
-  const int64_t slots = std::max<int64_t>(1, std::min(tasks, worthwhile));
+  const int64_t useful = threads_for(cycles, tasks);
+  const int64_t slots = std::min(useful, limit());
   const double runs = slots == 1 ? 1 : std::max(cycles / kCyclesPerRun, static_cast<double>(kRunsPerThread * slots));
   std::array<Share, kMostShares> storage;
   const int64_t shares = cycles < kCyclesInCache * static_cast<double>(slots) ? std::min(slots, kMostShares) : 1;
@@ -95,7 +101,7 @@ void Threads::run_erased(int64_t tasks, double cycles, const void* worker, void 
   Loop loop{std::span(storage).first(shares),
             std::max<int64_t>(1, static_cast<int64_t>(static_cast<double>(tasks) / runs)), worker, call};
   if (slots > 1) {
-    spread(slots, work, &loop);
+    spread(useful, work, &loop);
   } else {
     work(&loop, 0);
   }

@@ -53,8 +53,10 @@ class Threads {
   Threads& operator=(const Threads&) = delete;
   virtual ~Threads() = default;
 
-  // At least as many threads as may take part. It may steer how work is cut, but never the order of a sum.
+  // About as many threads as may take part. It may steer how work is cut, but never the order of a sum.
   [[nodiscard]] virtual int64_t limit() const = 0;
+  // Those of them that a job of this cost repays.
+  [[nodiscard]] int64_t worth_waking(double cycles) const;
 
   // Calls `worker(Tasks&)` on each thread that joins in; a worker makes its scratch, then takes tasks until none are
   // left. `cycles` is a rough total cost, which keeps small jobs on the calling thread. Workers run with subnormals
@@ -74,7 +76,8 @@ class Threads {
   }
 
  protected:
-  // Calls `slot(context, index)`, which never throws, for some or all of the indices below `slots`, and waits.
+  // Calls `slot(context, index)`, which never throws, once or more with any indices, and waits. The job has work for
+  // `slots` threads, which may be more than there are.
   virtual void spread(int64_t slots, void (*slot)(void*, size_t), void* context) = 0;
 
  private:

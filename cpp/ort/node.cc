@@ -45,9 +45,9 @@ Tensor constant_input(const OrtApi& api, const OrtKernelInfo* info, size_t index
 
 class SessionHost final : public Host {
  public:
-  SessionHost(const OrtApi& api, OrtKernelContext* context, int64_t cores, const std::vector<Tensor>& constants,
+  SessionHost(const OrtApi& api, OrtKernelContext* context, Turnout& turnout, const std::vector<Tensor>& constants,
               std::vector<Prepared>& prepared)
-      : api_(api), context_(context), cores_(cores), constants_(constants), prepared_(prepared) {
+      : api_(api), context_(context), turnout_(turnout), constants_(constants), prepared_(prepared) {
     check(api, api.KernelContext_GetInputCount(context, &inputs_));
     check(api, api.KernelContext_GetOutputCount(context, &outputs_));
   }
@@ -71,18 +71,25 @@ class SessionHost final : public Host {
 
   [[nodiscard]] bool broadcasts_both_ways() const override { return true; }
 
-  // The runtime does not tell its pool's size. Slots beyond it find no task left and return at once.
-  [[nodiscard]] int64_t limit() const override { return cores_; }
+  [[nodiscard]] int64_t limit() const override { return turnout_.expected(); }
 
  protected:
+  // Slots beyond the pool's size find no task left and return at once.
   void spread(int64_t slots, void (*slot)(void*, size_t), void* context) override {
-    check(api_, api_.KernelContext_ParallelFor(context_, slot, slots, 0, context));
+    const int64_t offered = turnout_.to_offer(slots);
+    if (turnout_.learns_from(offered)) {
+      Headcount count(slot, context);
+      check(api_, api_.KernelContext_ParallelFor(context_, Headcount::slot, offered, 0, &count));
+      turnout_.record(offered, count.came());
+    } else {
+      check(api_, api_.KernelContext_ParallelFor(context_, slot, offered, 0, context));
+    }
   }
 
  private:
   const OrtApi& api_;
   OrtKernelContext* context_;
-  int64_t cores_;
+  Turnout& turnout_;
   const std::vector<Tensor>& constants_;
   std::vector<Prepared>& prepared_;
   size_t inputs_ = 0;
@@ -96,7 +103,7 @@ Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info)
       api_(api),
       isa_(chosen_isa()),
       tiles_(chosen_tile_set()),
-      cores_(std::max<int64_t>(2, usable_cores())),
+      turnout_(usable_cores()),
       prepared_(op.inputs.size()) {
   const Attribute revision = read_attribute(api, info, "revision", int64_t{1});
   const auto* number = std::get_if<int64_t>(&revision);
@@ -115,7 +122,7 @@ Node::Node(const Operator& op, const OrtApi& api, const OrtKernelInfo* info)
 
 OrtStatus* Node::compute(OrtKernelContext* context) const noexcept {
   return guarded(api_, [&] {
-    SessionHost host(api_, context, cores_, constants_, prepared_);
+    SessionHost host(api_, context, turnout_, constants_, prepared_);
     const std::unique_lock lock(using_inputs_, std::try_to_lock);
     std::vector<Tensor> copy = lock ? std::vector<Tensor>() : constants_;
     std::vector<Tensor>& inputs = lock ? inputs_ : copy;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/operator.h"
+#include "core/turnout.h"
 #include "ort/api.h"
 
 namespace ortops::ort {
@@ -22,7 +23,7 @@ class Node {
   const OrtApi& api_;
   Isa isa_;
   TileSet tiles_;
-  int64_t cores_;
+  mutable Turnout turnout_;
   std::vector<Attribute> attributes_;
   // By input, and absent for one that varies. Most inputs are constant, and asking the runtime for one is slow.
   std::vector<Tensor> constants_;

@@ -82,7 +82,8 @@ class PyTorchHost final : public Host {
       const auto& [function, argument] = *static_cast<decltype(bound)*>(data);
       function(argument, first);
     };
-    if (parallel_for_(0, slots, 1, call, &bound) != 0) throw std::runtime_error("PyTorch's thread pool failed");
+    if (parallel_for_(0, std::min(slots, threads_), 1, call, &bound) != 0)
+      throw std::runtime_error("PyTorch's thread pool failed");
   }
 
  private:

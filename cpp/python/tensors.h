@@ -46,7 +46,7 @@ class Tensors {
     // PyTorch reads sizes faster one by one than as a tuple, but a scalar has to give an empty one.
     const size_t positional = std::max<size_t>(shape.size(), 1);
     py::tuple arguments(positional + keywords_.size());
-    if (shape.size() == 0) arguments[0] = py::tuple();
+    if (shape.empty()) arguments[0] = py::tuple();
     for (size_t axis = 0; axis < shape.size(); ++axis) arguments[axis] = shape[axis];
     const auto known = std::ranges::find(dtypes_, dtype, &std::pair<DType, py::object>::first);
     arguments[positional] = dtypes_.at(known - dtypes_.begin()).second;
@@ -71,7 +71,7 @@ class Tensors {
   static int64_t integer(py::handle number) { return number.cast<int64_t>(); }
   static Dims integers(const py::tuple& numbers) {
     Dims values(numbers.size());
-    std::transform(numbers.begin(), numbers.end(), values.begin(), integer);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = integer(numbers[i]);
     return values;
   }
 

@@ -125,18 +125,19 @@ std::vector<Array> check(const std::string& op, Arguments arguments, const std::
   if (std::ranges::count(definition.attributes, Name("wanted"), &Operator::Setting::name) > 0)
     arguments.set("wanted", wanted);
   const Draw layout(draw.bits(), 0);
+  const auto limit = Draw(layout).among<int64_t>({3, 8, 64});
   std::vector<Array> results(count);
   for (const TileSet tiles : tile_sets_to_test(arguments.on_every_tile_set)) {
     call_in_progress = op + " on " + to_string(tiles) + described(arguments) + "\n";
     GuardedHost alone(count, 1, Guard::kAfter);
-    GuardedHost together(count, 3, Guard::kBefore);
+    GuardedHost together(count, limit, Guard::kBefore);
     run(definition, arguments, tiles, alone, layout);
     run(definition, arguments, tiles, together, layout);
     if (together.used_threads) checked_on_threads.push_back(&definition);
     for (size_t i = 0; i < count; ++i) {
       results[i] = read(alone.outputs[i]);
       std::string fault;
-      if (!same_bits(alone.outputs[i], together.outputs[i])) fault = "the bits differ between 1 and 3 threads";
+      if (!same_bits(alone.outputs[i], together.outputs[i])) fault = "the bits differ between one thread and several";
       if (fault.empty() && (wanted >> i & 1) != 0 && expected[i].present()) fault = difference(results[i], expected[i]);
       if (!fault.empty()) throw std::runtime_error(definition.outputs[i].name.str() + ": " + fault);
     }

@@ -22,7 +22,8 @@ void test_norm(Draw& draw);
 void test_rotary(Draw& draw);
 void test_embedding(Draw& draw);
 
-// Not an operator: affinity and quotas, on made-up systems.
+// Not operators: affinity and quotas on made-up systems, and the size of made-up pools.
 void test_usable_cores(Draw& draw);
+void test_turnout(Draw& draw);
 
 }  // namespace ortops::tests

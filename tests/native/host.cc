@@ -73,6 +73,7 @@ void* GuardedHost::allocate(size_t output, DType dtype, const Dims& shape) {
 
 void GuardedHost::spread(int64_t slots, void (*slot)(void*, size_t), void* context) {
   used_threads = true;
+  slots = std::min<int64_t>(slots, 3);
   // Start together, or the first thread would often take every task.
   std::atomic<int64_t> missing = slots;
   const auto work = [&](size_t index) {

@@ -38,6 +38,7 @@ constexpr Family kFamilies[] = {
     {"rotary", test_rotary, 20, 200, 100'000},
     {"embedding", test_embedding, 20, 200, 100'000},
     {"usable_cores", test_usable_cores, 1, 1, 0},
+    {"turnout", test_turnout, 1, 1, 0},
 };
 // In full mode, some cases get a larger budget.
 constexpr int64_t kEveryLargeCase = 10;

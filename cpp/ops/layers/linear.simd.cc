@@ -213,9 +213,10 @@ class WholeBlock {
 void linear(const LinearArgs& args, Threads& threads) {
   if (args.rows == 0) return;
   const Tile tile = tile_for(args.tiles, args.projections[0].layer.weights.dtype);
-  const Cut cut = best_cut(args, tile, threads.limit());
+  const double cycles = Cost(args).of_all();
+  const Cut cut = best_cut(args, tile, threads.worth_waking(cycles));
   const int64_t across = cut.slices.parts;
-  threads.run(cut.rows.parts * across, Cost(args).of_all(), [&](Tasks& tasks) {
+  threads.run(cut.rows.parts * across, cycles, [&](Tasks& tasks) {
     RowBlock block(args, tile, cut.rows.largest());
     const Entered entered(tile);
     for (int64_t task = 0; tasks.take(task);)
@@ -232,7 +233,8 @@ void linear(const LinearArgs& args, Threads& threads) {
 void feed_forward(const FeedForwardArgs& args, Threads& threads) {
   if (args.up.rows == 0) return;
   const Tile tile = tile_for(args.up.tiles, args.up.projections[0].layer.weights.dtype);
-  const std::optional<Partition> rows = whole_blocks(args, tile, threads.limit());
+  const double cycles = Cost(args.up).of_all() + Cost(args.down).of_all();
+  const std::optional<Partition> rows = whole_blocks(args, tile, threads.worth_waking(cycles));
   if (!rows) {
     const Buffer<float> middle(args.up.rows, args.up.projections[0].width());
     FeedForwardArgs halves = args;
@@ -241,7 +243,7 @@ void feed_forward(const FeedForwardArgs& args, Threads& threads) {
     linear(halves.down, threads);
     return;
   }
-  threads.run(rows->parts, Cost(args.up).of_all() + Cost(args.down).of_all(), [&](Tasks& tasks) {
+  threads.run(rows->parts, cycles, [&](Tasks& tasks) {
     WholeBlock block(args, tile, rows->largest());
     const Entered entered(tile);
     for (int64_t task = 0; tasks.take(task);) block.run((*rows)[task]);

@@ -14,7 +14,8 @@ struct Range {
 
 // Fewer if they are wide.
 constexpr int64_t rows_per_batch(int64_t width) {
-  return width <= kGroupColumns ? kRowsAtOnce : width <= 4 * kGroupColumns ? kRowsAtOnce / 2 : 2;
+  if (width <= kGroupColumns) return kRowsAtOnce;
+  return width <= 4 * kGroupColumns ? kRowsAtOnce / 2 : 2;
 }
 
 // Calls `body(batch)` for the rows, which are that wide, a batch at a time.
