@@ -3,16 +3,15 @@
 
 #include <algorithm>
 
+#include "gemm/quads.h"
 #include "gemm/rotation.h"
 #include "gemm/tile.h"
+#include "gemm/to_bytes.h"
 #include "simd/bfloat16.h"
 #include "simd/rows.h"
 
 ORTOPS_BEGIN_KERNELS
 namespace ortops::ORTOPS_ISA {
-
-inline constexpr hn::Repartition<int16_t, FloatTag> kShorts;
-inline constexpr hn::Repartition<int8_t, FloatTag> kBytes;
 
 // The same segment of some rows.
 struct Segments {
@@ -97,77 +96,19 @@ HWY_INLINE void rotate(const float* values, int64_t stride, int64_t count, float
   for (int row = 0; row < kRows; ++row) store(largest[row], peaks + row * kLanes);
 }
 
-// Four vectors of floats from -127 to 127 times `1 / factor`, as one of bytes.
-HWY_INLINE auto quantize(const float* from, Vec factor) {
-  const auto rounded = [&](int i) ORTOPS_INLINE {
-#if HWY_TARGET == HWY_AVX3
-    return hn::Vec<decltype(kI)>{_mm512_cvtps_epi32((load(from + i * kLanes) * factor).raw)};
-#else
-    const Vec rounder = splat(0x1.8p23F);  // leaves the nearest integer in the low bits
-    return hn::BitCast(kI, load(from + i * kLanes) * factor + rounder) - hn::BitCast(kI, rounder);
-#endif
-  };
-#if HWY_ARCH_X86
-  // x86 packs within 128-bit blocks. One permutation at the end puts that right.
-  static constexpr auto kOrder = [] {
-    std::array<int32_t, kLanes> order{};
-    for (int i = 0; i < kLanes; ++i) order[i] = static_cast<int32_t>(i % (kLanes / 4) * 4 + i / (kLanes / 4));
-    return order;
-  }();
-  const auto packed = hn::ReorderDemote2To(kBytes, hn::ReorderDemote2To(kShorts, rounded(0), rounded(1)),
-                                           hn::ReorderDemote2To(kShorts, rounded(2), rounded(3)));
-  if constexpr (kLanes == 4) return packed;
-  return hn::BitCast(kBytes, hn::TableLookupLanes(hn::BitCast(kI, packed), hn::SetTableIndices(kI, kOrder.data())));
-#else
-  return hn::OrderedDemote2To(kBytes, hn::OrderedDemote2To(kShorts, rounded(0), rounded(1)),
-                              hn::OrderedDemote2To(kShorts, rounded(2), rounded(3)));
-#endif
-}
-
-#if HWY_TARGET == HWY_AVX3
-// Stores the words that go with 16 lines. Those with a large pair leave their odd bytes to `excess`.
-class SmallPairs {
- public:
-  explicit SmallPairs(std::byte* row) : row_(row), excess_(*reinterpret_cast<Excess*>(row + kSegmentBytes)) {}
-
-  HWY_INLINE void add(__m512i bytes, int64_t first_line) {
-    const __m512i pairs = _mm512_maddubs_epi16(_mm512_set1_epi8(1), bytes);
-    const __m512i beyond = _mm512_subs_epu16(_mm512_abs_epi16(pairs), _mm512_set1_epi16(128));
-    const __mmask16 is_large = _mm512_test_epi32_mask(beyond, beyond);
-    const __m512i odd = _mm512_maskz_and_epi32(is_large, bytes, _mm512_set1_epi16(~0xFF));
-    _mm512_store_si512(row_ + first_line * kWordBytes, _mm512_xor_si512(bytes, odd));
-    const __m512i lines = _mm512_maskz_compress_epi32(is_large, hn::Iota(kI, first_line).raw);
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(&excess_.lines[count_]), _mm512_maskz_cvtepi32_epi8(0xFFFF, lines));
-    _mm512_storeu_si512(&excess_.words[count_], _mm512_maskz_compress_epi32(is_large, odd));
-    count_ += __builtin_popcount(is_large);
-    sums_ = _mm512_add_epi16(sums_, pairs);
-  }
-
-  HWY_INLINE void close() {
-    excess_.count = count_;
-    excess_.offset = hn::ReduceSum(kI, hn::Vec<decltype(kI)>{_mm512_madd_epi16(sums_, _mm512_set1_epi16(-128))});
-  }
-
- private:
-  std::byte* row_;
-  Excess& excess_;
-  int32_t count_ = 0;
-  __m512i sums_{};
-};
-#endif
-
 HWY_INLINE void quantize_row(const float* rotated, int64_t count, Vec factor, Encoding encoding, std::byte* to) {
-#if HWY_TARGET == HWY_AVX3
-  if (encoding == Encoding::kSmallPairs) {
-    SmallPairs pairs(to);
-    for (int64_t i = 0; i < count; i += kRotated) pairs.add(quantize(rotated + i, factor).raw, i / kWordBytes);
-    pairs.close();
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  if (encoding == Encoding::kQuads) {
+    QuadEncoder quads(factor, *reinterpret_cast<QuadRow*>(to));
+    for (int64_t i = 0; i < round_up(count, kRotated); i += kWordBytes * kLanes) quads.add(rotated, i);
+    quads.close();
     return;
   }
 #endif
   const auto flipped = hn::Set(kBytes, encoding == Encoding::kUint8 ? INT8_MIN : 0);
   for (int64_t i = 0; i < round_up(count, kRotated); i += kWordBytes * kLanes) {
-    const auto bytes = quantize(rotated + i, factor);
+    const auto scaled = [&](int vector) ORTOPS_INLINE { return load(rotated + i + vector * kLanes) * factor; };
+    const auto bytes = to_bytes({scaled(0), scaled(1), scaled(2), scaled(3)});
     if (encoding == Encoding::kInt16) {
       const auto pairs = hn::BitCast(kShorts, bytes);
       hn::Store(hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)), kShorts, reinterpret_cast<int16_t*>(to + i));
@@ -181,7 +122,8 @@ HWY_INLINE void quantize_row(const float* rotated, int64_t count, Vec factor, En
 // Of at most kRowsAtOnce rows, whose scales are then found together.
 inline void encode_integers(const Segments& from, Encoding encoding, std::byte* to, float* scales) {
   constexpr float kLevels = 127;
-  constexpr float kSmallest = 0x1p-118F;  // its reciprocal, times kLevels, is finite
+  const float units = encoding == Encoding::kQuads ? kLevels * QuadRow::kReach : kLevels;
+  const float smallest = units * 0x1p-125F;  // so that a factor is finite, and a scale is normal
   constexpr int kTogether = kRotatedVectors < 8 ? 2 : 1;
   HWY_ALIGN_MAX float rotated[kRowsAtOnce * kSegmentBytes];
   HWY_ALIGN_MAX float peaks[kLanes * kLanes];
@@ -191,8 +133,8 @@ inline void encode_integers(const Segments& from, Encoding encoding, std::byte* 
                      peaks + r * kLanes);
     });
   }
-  const Vec largest = LargerBits()(reduce_each<LargerBits>(peaks, from.rows), splat(kSmallest));
-  const Vec scale = hn::IfThenElse(largest < splat(kInfinity), largest * splat(kHadamardGain / kLevels), hn::NaN(kF));
+  const Vec largest = LargerBits()(reduce_each<LargerBits>(peaks, from.rows), splat(smallest));
+  const Vec scale = hn::IfThenElse(largest < splat(kInfinity), largest * splat(kHadamardGain / units), hn::NaN(kF));
   Part{static_cast<size_t>(from.rows)}.store(scale, scales);
   HWY_ALIGN_MAX float factors[kLanes];
   store(splat(kLevels) / largest, factors);

@@ -18,12 +18,15 @@ inline constexpr int kManyTiles = 4;
 template <class Dot, int kRows, int kPanels>
 HWY_NOINLINE void multiply_few_rows(const TileBlock& block, int64_t row, int64_t panel, Ahead* shared_ahead) {
   const Chunk weights = block.weights.from(panel);
-  RegisterTile<Dot, kRows, kPanels, false> tile(block, row, panel, weights);
+  using Registers = RegisterTile<Dot, kRows, kPanels, false>;
+  constexpr int kAtOnce = Registers::kLinesAtOnce;
+  Registers tile(block, row, panel, weights);
   const std::byte* const end = weights.data + weights.lines * kLineBytes;
-  constexpr bool kIsTall = kRows > kTileRows;  // then it is always alone
+  constexpr bool kIsTall = kRows > Dot::kRows;  // then it is always alone
   if (kIsTall || shared_ahead == nullptr) {
     constexpr int64_t kLead = 16 * kLineBytes;
-    constexpr int kUnrolled = kPanels % 2 != 0 && kTilePanels > 1 ? 1 : 4;  // leftover panels are not worth the code
+    constexpr int kUnrolled =
+        kPanels % 2 != 0 && kTilePanels > 1 ? kAtOnce : 4;  // leftover panels are not worth the code
     if constexpr (Dot::kEncoding < Encoding::kInt8) {
       for (int64_t odd = weights.lines % kUnrolled; odd > 0; --odd) tile.template add_lines<1>();
     }
@@ -38,8 +41,8 @@ HWY_NOINLINE void multiply_few_rows(const TileBlock& block, int64_t row, int64_t
   } else {
     Ahead ahead = *shared_ahead;
     do {
-      ahead.step<kPanels>();
-      tile.template add_lines<1>();
+      for (int line = 0; line < kAtOnce; ++line) ahead.step<kPanels>();
+      tile.template add_lines<kAtOnce>();
     } while (tile.next_line() != end);
     *shared_ahead = ahead;
   }
@@ -50,7 +53,7 @@ HWY_NOINLINE void multiply_few_rows(const TileBlock& block, int64_t row, int64_t
 template <class Dot, int kPanels>
 HWY_NOINLINE void multiply_many_rows(const TileBlock& block, int64_t rows, int64_t panel) {
   Chunk weights = block.weights.from(panel);
-  using Registers = RegisterTile<Dot, kTileRows, kPanels, Dot::kConverts>;
+  using Registers = RegisterTile<Dot, Dot::kRows, kPanels, Dot::kConverts>;
   constexpr int64_t kSplitBytes = Dot::kLines * Registers::kLineStride;
   HWY_ALIGN_MAX std::byte split[Dot::kConverts ? kPanels * kSplitBytes : 1];
   if constexpr (Dot::kConverts) {
@@ -70,9 +73,9 @@ HWY_NOINLINE void multiply_many_rows(const TileBlock& block, int64_t rows, int64
   const int64_t steps = weights.lines / kManyTiles;
   const std::byte* const last_step = weights.data + steps * kManyTiles * Registers::kLineStride;
   const std::byte* const end = weights.data + weights.lines * Registers::kLineStride;
-  Ahead ahead(block.ahead, panel, std::max<int64_t>(1, rows / kTileRows * steps));
-  const Chores<kTileRows, kPanels> chores(block, panel * kPanelColumns, steps);
-  for (int64_t row = 0; row < rows; row += kTileRows) {
+  Ahead ahead(block.ahead, panel, std::max<int64_t>(1, rows / Dot::kRows * steps));
+  const Chores<Dot::kRows, kPanels> chores(block, panel * kPanelColumns, steps);
+  for (int64_t row = 0; row < rows; row += Dot::kRows) {
     const auto [first, second] = chores.of_tile(row);
     Registers tile(block, row, panel, weights);
     if (first != 0) {
@@ -98,24 +101,24 @@ HWY_NOINLINE void multiply_many_rows(const TileBlock& block, int64_t rows, int64
 template <class Dot, int kPanels>
 HWY_INLINE void multiply_panels(const TileBlock& block, int64_t panel) {
   const auto multiply_from = [&](int64_t row, Ahead* ahead) ORTOPS_INLINE {
-    with_constant<kTileRows>(block.rows - row, [&](auto rows) ORTOPS_INLINE {
+    with_constant<Dot::kRows>(block.rows - row, [&](auto rows) ORTOPS_INLINE {
       multiply_few_rows<Dot, decltype(rows)::value, kPanels>(block, row, panel, ahead);
     });
   };
-  const bool are_many = block.rows / kTileRows >= kManyTiles;
-  int64_t row = are_many ? block.rows / kTileRows * kTileRows : 0;
+  const bool are_many = block.rows / Dot::kRows >= kManyTiles;
+  int64_t row = are_many ? block.rows / Dot::kRows * Dot::kRows : 0;
   if (are_many) multiply_many_rows<Dot, kPanels>(block, row, panel);
   if (row == block.rows) return;
-  if (block.rows - row <= kTileRows) return multiply_from(row, nullptr);
-  Ahead ahead(block.ahead, panel, ceil_div(block.rows, kTileRows) * block.weights.lines);
-  for (; row < block.rows; row += kTileRows) multiply_from(row, &ahead);
+  if (block.rows - row <= Dot::kRows) return multiply_from(row, nullptr);
+  Ahead ahead(block.ahead, panel, ceil_div(block.rows, Dot::kRows) * block.weights.lines);
+  for (; row < block.rows; row += Dot::kRows) multiply_from(row, &ahead);
 }
 
 // Twice the rows on half the panels, so that the weights stream by without a pause.
 template <class Dot>
 HWY_INLINE void multiply_tall(const TileBlock& block, int64_t panel) {
-  with_constant<kTileRows>(block.rows - kTileRows, [&](auto more) ORTOPS_INLINE {
-    multiply_few_rows<Dot, kTileRows + decltype(more)::value, kTilePanels / 2>(block, 0, panel, nullptr);
+  with_constant<Dot::kRows>(block.rows - Dot::kRows, [&](auto more) ORTOPS_INLINE {
+    multiply_few_rows<Dot, Dot::kRows + decltype(more)::value, kTilePanels / 2>(block, 0, panel, nullptr);
   });
 }
 
@@ -124,7 +127,7 @@ void multiply_block(const TileBlock& block) {
   int64_t panel = 0;
   if constexpr (kTilePanels > 1) {
     constexpr int kHalf = kTilePanels / 2;
-    const bool is_tall = block.rows > kTileRows && block.rows - kTileRows <= kTileRows &&
+    const bool is_tall = block.rows > Dot::kRows && block.rows - Dot::kRows <= Dot::kRows &&
                          block.factor_stride == row_bytes(Dot::kEncoding);
     if (!is_tall) {
       return with_constant<kTilePanels>(
@@ -140,7 +143,7 @@ Tile register_tile(DType weights) {
   return {.encoding = Dot::kEncoding,
           .segment_depth = Dot::kLines * depths_per_line(weights),
           .depth_step = depths_per_line(weights) * (weights == DType::kInt8 ? kLinesPerBlock : 1),
-          .row_step = kTileRows,
+          .row_step = Dot::kRows,
           .multiply = multiply_block<Dot>,
           .takes_endings = true};
 }

@@ -1,16 +1,20 @@
 // A tile that keeps its sums in vector registers. A `Dot` supplies the one instruction:
 //
 //   kEncoding           how it wants the rows
+//   kRows               how many rows a whole tile has
 //   kConverts           whether its operands differ from the stored weights
 //   kParts              how many vectors of operands a vector of stored weights makes
 //   part(stored, i)     the i-th of those
 //   word(line, i)       which four bytes of a row go with it
 //   add(sum, row, w)    the instruction
+//
+// For quads, which take two lines at once, `start`, `join` and `widen` stand in for `add`.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstddef>
 
 #include "gemm/ahead.h"
 #include "simd/opaque.h"
@@ -22,8 +26,6 @@ using Words = hn::Vec<decltype(kI)>;
 
 inline constexpr int kVectorsPerLine = kPanelColumns / kLanes;
 inline constexpr int kTilePanels = kVectorsPerLine == 1 ? kStripPanels : 1;
-// A quarter of the registers hold operands, and more where a line alone fills that quarter.
-inline constexpr int kTileRows = kRegisters / 4 > kVectorsPerLine ? 6 : 2;
 
 HWY_INLINE Words load_words(const std::byte* from) {
   return hn::BitCast(kI, load(reinterpret_cast<const float*>(from)));
@@ -44,6 +46,7 @@ template <class Dot, int kRows, int kPanels, bool kIsSplit>
 class RegisterTile {
  public:
   static constexpr int64_t kLineStride = kIsSplit ? Dot::kParts * kLineBytes : kLineBytes;
+  static constexpr int kLinesAtOnce = Dot::kEncoding == Encoding::kQuads ? 2 : 1;
 
   // `weights` starts at `panel`. A tall tile has no registers for a stride, and takes only encoded rows.
   HWY_INLINE RegisterTile(const TileBlock& block, int64_t row, int64_t panel, const Chunk& weights)
@@ -51,14 +54,15 @@ class RegisterTile {
         weights_(weights),
         row_(row),
         column_(panel * kPanelColumns),
-        factor_stride_(kIsFloat32 && kRows <= kTileRows ? block.factor_stride : row_bytes(Dot::kEncoding)),
+        factor_stride_(kIsFloat32 && kRows <= Dot::kRows ? block.factor_stride : row_bytes(Dot::kEncoding)),
         factors_(block.factors + row * factor_stride_),
+        steps_(kLinesAtOnce == 2 ? factors_ + offsetof(QuadRow, steps) : nullptr),
         line_(weights.data) {
     each_sum([&](int r, int v) ORTOPS_INLINE {
       if constexpr (Dot::kEncoding == Encoding::kUint8) {
         sums_[r][v] = hn::LoadU(kI, block.offsets + column_ + v * kLanes);
-      } else if constexpr (Dot::kEncoding == Encoding::kSmallPairs) {
-        sums_[r][v] = hn::Set(kI, excess_of(r).offset);
+      } else if constexpr (Dot::kEncoding == Encoding::kQuads) {
+        sums_[r][v] = hn::Set(kI, quads_of(r).offset);
       } else {
         sums_[r][v] = hn::Zero(hn::DFromV<Sum>());
       }
@@ -70,31 +74,25 @@ class RegisterTile {
   // With kFetches, each line asks for another of its panel, from `ahead` on.
   template <int kCount, bool kFetches = false>
   HWY_INLINE void add_lines(uintptr_t ahead = 0) {
-    HWY_UNROLL(8)
-    for (int step = 0; step < kCount * Dot::kParts; ++step) {
-      const int line = step / Dot::kParts;
-      const int part = step % Dot::kParts;
-      if (kFetches && part == 0) prefetch_for_now<kPanels>(ahead + line * kLineBytes, weights_.panel_stride);
-      Words operands[kVectors];
-      HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) operands[v] = operand(line_ + line * kLineStride, v, part);
-      HWY_UNROLL(12)
-      for (int r = 0; r < kRows; ++r) {
-        float word = 0;
-        std::memcpy(&word, factors_ + r * factor_stride_ + Dot::word(line, part) * kWordBytes, kWordBytes);
-        const Words row = hn::BitCast(kI, splat(word));
-        HWY_UNROLL(4)
-        for (int v = 0; v < kVectors; ++v) sums_[r][v] = Dot::add(sums_[r][v], row, operands[v]);
+    static_assert(kCount % kLinesAtOnce == 0);
+    HWY_UNROLL(4)
+    for (int line = 0; line < kCount; ++line) {
+      if (kFetches) prefetch_for_now<kPanels>(ahead + line * kLineBytes, weights_.panel_stride);
+      if constexpr (kLinesAtOnce == 1) {
+        HWY_UNROLL(2)
+        for (int part = 0; part < Dot::kParts; ++part) add_part(line, part);
+      } else if (line % 2 == 0) {
+        add_quads(line);
       }
     }
     line_ += kCount * kLineStride;
     factors_ += Dot::word(kCount, 0) * kWordBytes;
+    if constexpr (kLinesAtOnce == 2) steps_ += kCount / 2 * kWordBytes;
   }
 
   // After the last line.
   HWY_INLINE void write() {
     factors_ = block_.factors + row_ * factor_stride_;
-    if constexpr (Dot::kEncoding == Encoding::kSmallPairs) add_excess();
     Vec totals[kRows][kVectors];
     float* results = opaque(block_.sums + row_ * kGroupColumns + column_);
     int64_t stride = kGroupColumns;
@@ -140,20 +138,47 @@ class RegisterTile {
     return kIsSplit ? load_words(at + part * kLineBytes) : Dot::part(load_words(at), part);
   }
 
-  [[nodiscard]] HWY_INLINE const Excess& excess_of(int r) const {
-    return *reinterpret_cast<const Excess*>(factors_ + r * factor_stride_ + kSegmentBytes);
+  [[nodiscard]] HWY_INLINE const QuadRow& quads_of(int r) const {
+    return *reinterpret_cast<const QuadRow*>(factors_ + r * factor_stride_);
   }
 
-  HWY_INLINE void add_excess() {
+  // In every lane.
+  [[nodiscard]] HWY_INLINE Words word_of(const std::byte* first_row, int r, int64_t index) const {
+    float word = 0;
+    std::memcpy(&word, first_row + r * factor_stride_ + index * kWordBytes, kWordBytes);
+    return hn::BitCast(kI, splat(word));
+  }
+
+  HWY_INLINE void add_part(int line, int part) {
+    Words operands[kVectors];
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) operands[v] = operand(line_ + line * kLineStride, v, part);
     HWY_UNROLL(12)
     for (int r = 0; r < kRows; ++r) {
-      const Excess& excess = excess_of(r);
-      for (int64_t i = 0; i < excess.count; ++i) {
-        const Words row = hn::Set(kI, excess.words[i]);
-        const std::byte* line = weights_.data + excess.lines[i] * kLineStride;
-        HWY_UNROLL(4)
-        for (int v = 0; v < kVectors; ++v) sums_[r][v] = Dot::add(sums_[r][v], row, operand(line, v, 0));
-      }
+      const Words row = word_of(factors_, r, Dot::word(line, part));
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) sums_[r][v] = Dot::add(sums_[r][v], row, operands[v]);
+    }
+  }
+
+  // Of a line and the next. A row's three words take turns in one register.
+  HWY_INLINE void add_quads(int line) {
+    Words operands[2][kVectors];
+    HWY_UNROLL(8)
+    for (int i = 0; i < 2 * kVectors; ++i)
+      operands[i / kVectors][i % kVectors] = operand(line_ + (line + i / kVectors) * kLineStride, i % kVectors, 0);
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      Words quads[kVectors];
+      const Words first = word_of(factors_, r, line);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) quads[v] = Dot::start(first, operands[0][v]);
+      const Words second = word_of(factors_, r, line + 1);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) quads[v] = Dot::join(quads[v], second, operands[1][v]);
+      const Words steps = word_of(steps_, r, line / 2);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) sums_[r][v] = Dot::widen(sums_[r][v], quads[v], steps);
     }
   }
 
@@ -194,6 +219,7 @@ class RegisterTile {
   int64_t column_;
   int64_t factor_stride_;
   const std::byte* factors_;
+  const std::byte* steps_;  // of quads
   const std::byte* line_;
   Sum sums_[kRows][kVectors];
 };

@@ -33,29 +33,30 @@ constexpr int64_t full_strip_columns(int64_t columns) {
 // The work around a product takes rows in batches, which overlaps their reductions and stays in the first cache level.
 inline constexpr int64_t kRowsAtOnce = std::min<int64_t>(8, kLanes);
 
-// How a tile wants a segment of a row. The integer ones are rotated and quantized, and differ only in spelling.
+// How a tile wants a segment of a row. The integer ones are rotated and quantized.
 enum class Encoding : uint8_t {
   kFloat32,
   kBfloat16,
   kInt8,
-  kUint8,       // with 128 added
-  kInt16,       // the even depths, and after kSegmentBytes the odd ones
-  kSmallPairs,  // no two neighbours add up to more than 128, and after kSegmentBytes comes the `Excess`
+  kUint8,  // with 128 added
+  kInt16,  // the even depths, and after kSegmentBytes the odd ones
+  kQuads,  // a `QuadRow`
 };
 
 inline constexpr int64_t kSegmentBytes = kSegmentLines * kWordBytes;
 
-// x86's 8-bit multiply adds two products into 16 bits. With unsigned weights, that cannot saturate for a small pair.
-// Rotated rows have few others, in about one word of 18, so those words give up their odd bytes to a list.
-struct alignas(kCacheLine) Excess {
-  int32_t offset;  // undoes the 128 that is added to each weight
-  int32_t count;
-  uint8_t lines[kSegmentLines];
-  int32_t words[kSegmentLines];
+// See quads.h.
+struct alignas(kCacheLine) QuadRow {
+  // What the larger side of a quad adds up to. Rounding adds at most 2, and four equal values lose nothing.
+  static constexpr float kReach = 124;
+
+  int8_t bytes[kSegmentBytes];
+  int32_t steps[kSegmentLines / 2];  // two of 16 bits for each pair of lines
+  int32_t offset;                    // undoes the 128 that is added to each weight
 };
 
 constexpr int64_t row_bytes(Encoding encoding) {
-  if (encoding == Encoding::kSmallPairs) return kSegmentBytes + sizeof(Excess);
+  if (encoding == Encoding::kQuads) return sizeof(QuadRow);
   return (encoding == Encoding::kInt16 ? 2 : 1) * kSegmentBytes;
 }
 

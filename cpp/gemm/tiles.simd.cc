@@ -7,6 +7,8 @@ namespace ortops::ORTOPS_ISA {
 namespace {
 
 struct AsStored {
+  // A quarter of the registers hold operands, and more where a line alone fills that quarter.
+  static constexpr int kRows = kRegisters / 4 > kVectorsPerLine ? 6 : 2;
   static constexpr bool kConverts = false;
   static constexpr int kParts = 1;
   static constexpr int64_t kLines = kSegmentLines;
@@ -38,31 +40,35 @@ struct WidenedBfloat16 : Float32 {
   static constexpr int64_t word(int64_t line, int part) { return 2 * line + part; }
 };
 
-#if HWY_TARGET == HWY_AVX3
-// Without a dot product: three instructions for 64 products, where 16-bit factors would take four.
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+// Without a dot product. In assembly, or the compiler regroups the additions and runs out of registers.
 struct PlainInt8 : AsStored {
-  static constexpr Encoding kEncoding = Encoding::kSmallPairs;
+  static constexpr Encoding kEncoding = Encoding::kQuads;
+  static constexpr int kRows = 4;
   static constexpr bool kConverts = true;
   static HWY_INLINE Words part(Words stored, int /*part*/) {
     return hn::Xor(stored, hn::Set(kI, static_cast<int32_t>(0x80808080)));
   }
-  static HWY_INLINE Words add(Words sum, Words row, Words weights) {
-    // As one unit, or the compiler regroups the additions and runs out of registers.
-    Words products;
-    asm("vpmaddubsw %2, %3, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-        : "+v"(sum.raw), "=&v"(products.raw)
-        : "v"(row.raw), "v"(weights.raw), "v"(hn::Set(kI, 0x00010001).raw));
+  static HWY_INLINE Words start(Words row, Words weights) {
+    Words pairs;
+    asm volatile("vpmaddubsw %1, %2, %0" : "=v"(pairs.raw) : "v"(row.raw), "v"(weights.raw));
+    return pairs;
+  }
+  static HWY_INLINE Words join(Words pairs, Words row, Words weights) {
+    asm volatile("vpaddw %1, %0, %0" : "+v"(pairs.raw) : "v"(start(row, weights).raw));
+    return pairs;
+  }
+  static HWY_INLINE Words widen(Words sum, Words quads, Words steps) {
+    asm volatile("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+v"(sum.raw), "+v"(quads.raw) : "v"(steps.raw));
     return sum;
   }
 };
 #else
-// Without a dot product, both factors become 16-bit. With AVX2, small pairs would gain nothing on AMD's processors,
-// which are bound by their multipliers, and would want a seventeenth register.
-struct PlainInt8 {
+// Without a dot product, both factors become 16-bit.
+struct PlainInt8 : AsStored {
   static constexpr Encoding kEncoding = Encoding::kInt16;
   static constexpr bool kConverts = true;
   static constexpr int kParts = 2;
-  static constexpr int64_t kLines = kSegmentLines;
   static constexpr hn::Repartition<int16_t, FloatTag> kShorts{};
   static HWY_INLINE Words part(Words stored, int part) {
     const auto pairs = hn::BitCast(kShorts, stored);
@@ -70,14 +76,7 @@ struct PlainInt8 {
   }
   static constexpr int64_t word(int64_t line, int part) { return part * kSegmentLines + line; }
   static HWY_INLINE Words add(Words sum, Words row, Words weights) {
-#if HWY_TARGET == HWY_AVX2
-    // As one unit, or the compiler regroups the additions and runs out of registers.
-    Words products;
-    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum.raw), "=&v"(products.raw) : "v"(row.raw), "v"(weights.raw));
-    return sum;
-#else
     return sum + hn::WidenMulPairwiseAdd(kI, hn::BitCast(kShorts, row), hn::BitCast(kShorts, weights));
-#endif
   }
 };
 #endif

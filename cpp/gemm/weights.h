@@ -18,7 +18,7 @@ inline constexpr int64_t kLineBytes = kPanelColumns * kWordBytes;
 inline constexpr int64_t kLinesPerBlock = 16;
 
 // The depth is summed in segments of at most this many lines. Four panels of one fit the first cache level, its float
-// sums are short enough to stay accurate, and its integer sums are exact as floats.
+// sums are short enough to stay accurate, and its integer sums fit 32 bits.
 inline constexpr int64_t kSegmentLines = 96;
 
 constexpr int64_t depths_per_line(DType dtype) { return kWordBytes / size_of(dtype); }

@@ -1,5 +1,6 @@
 // Inputs are drawn so that no precision has to round them, which lets all three meet float32's tolerance.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <numbers>
 #include <numeric>
@@ -36,6 +37,31 @@ std::vector<double> draw_bytes(Draw& draw, int64_t count, bool may_be_flat = tru
   return bytes;
 }
 
+// Tiles round a segment in 127 steps up to its largest magnitude, which is the first here. Some instead round each
+// quad in 124 steps up to its larger side, the sum of its positive or its negative values. These bytes suit both.
+std::vector<double> draw_exact_bytes(Draw& draw, int64_t count) {
+  std::vector<double> bytes(count, draw.one_in(2) ? 127 : -127);
+  if (draw.one_in(8)) return bytes;
+  for (int64_t quad = 0; quad < count / 4; ++quad) {
+    std::array<int64_t, 4> values{127};
+    if (quad > 0) {
+      const int64_t side = draw.among({31, 62, 124});
+      const int64_t scale = (side == 124 && draw.one_in(2) ? 2 : 1) * draw.among({-1, 1});
+      const int64_t most = std::min(side, 127 / std::abs(scale));
+      values[0] = draw.between(side - most, most);
+      values[1] = side - values[0];
+      values[2] = -draw.between(0, most);
+      values[3] = -draw.between(0, std::min(most, side + values[2]));
+      if (draw.one_in(4)) values = {values[0] / 2, values[1] / 2, (values[0] + 1) / 2, (values[1] + 1) / 2};
+      std::rotate(values.begin(), values.begin() + draw.between(0, 3), values.end());
+      for (int64_t& value : values) value *= scale;
+    }
+    for (int64_t i = 0; i < 4; ++i)
+      bytes[quad / 2 * 8 + quad % 2 * 2 + i / 2 * 4 + i % 2] = static_cast<double>(values[i]);
+  }
+  return bytes;
+}
+
 Array exact_rows(Draw& draw, DType precision, int64_t rows, int64_t depth) {
   Array input = draw.uniform(precision == DType::kFloat32 ? precision : DType::kBfloat16, {rows, depth});
   input.dtype = DType::kFloat32;
@@ -44,12 +70,10 @@ Array exact_rows(Draw& draw, DType precision, int64_t rows, int64_t depth) {
       const int64_t count = std::min(kDepthsPerScale, depth - first);
       const int64_t whole = count / kBlockOfRotation * kBlockOfRotation;
       double* values = &input.values[row * depth + first];
-      std::vector<double> bytes = draw_bytes(draw, whole + 1);
-      bytes[0] = 127;
-      unrotate(bytes.data(), whole, values);
+      unrotate(draw_exact_bytes(draw, whole).data(), whole, values);
       // A lone channel rotates to one magnitude throughout.
       std::fill(values + whole, values + count, 0);
-      if (whole < count) values[draw.between(whole, count - 1)] = 8 * bytes[whole];
+      if (whole < count) values[draw.between(whole, count - 1)] = 8 * static_cast<double>(draw.between(-127, 127));
       const double scale = draw.among({0x1p-6, 0x1p-7, 0.0});
       std::for_each(values, values + count, [&](double& value) { value *= scale; });
     }

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ortops import _native
+from ortops._operators.weights import _ROTATION
 from tests.operators.layer_cases import layer, layer_examples, stored
 from tests.support.accuracy import Expected, assert_same_bits
 from tests.support.nodes import node_model, open_session, run_node, run_session
@@ -103,15 +104,31 @@ def test_an_infinite_weight_gives_infinities_in_its_own_column(generator):
     assert result[:, 1:].isfinite().all()
 
 
-def test_all_tiles_agree_in_int8(generator, monkeypatch):
+def test_tiles_that_round_alike_agree_in_int8_and_quads_are_more_exact(generator, monkeypatch):
     monkeypatch.delenv("ORTOPS_ISA", raising=False)
-    rows, weights = torch.randn(40, HIDDEN, generator=generator), layer(generator, HIDDEN, 90, "int8")
-    results = []
+    rows, weight = torch.randn(40, HIDDEN, generator=generator), torch.randn(HIDDEN, 90, generator=generator)
+    results = {}
     for name in _native.tile_sets():
         monkeypatch.setenv("ORTOPS_MATMUL", name)
-        results.append(linear(rows, weights))
-    for result in results:
-        assert relative_errors(result, results[0].double()).max() < 1e-3  # a tie may round the other way
+        results[name] = linear(rows, stored(weight, "int8"))
+    quads = [results.pop(name) for name in ("avx2", "avx512") if name in results]
+    plain = list(results.values())
+    for alike in (plain, quads):
+        for result in alike:
+            assert relative_errors(result, alike[0].double()).max() < 1e-3  # a tie may round the other way
+    exact = rows.double() @ weight.double()
+    for result in quads:
+        assert relative_errors(result, exact).mean() < relative_errors(plain[0], exact).mean()
+
+
+@pytest.mark.usefixtures("_every_tile")
+def test_no_sum_saturates_on_rows_and_weights_of_one_sign(generator):
+    """Both are drawn in rotated form, with the weights at their limits and the rows anywhere between two steps."""
+    rotated = torch.rand(2000, 64, generator=generator) * torch.tensor([1.0, -1.0]).repeat(1000)[:, None]
+    weights = {"weight": torch.tensor([127, -128], dtype=torch.int8).repeat(1, 16, 8)[..., None].repeat(1, 1, 1, 4)}
+    result = linear(rotated @ torch.from_numpy(_ROTATION).T, {**weights, "scale": torch.ones(16)})
+    exact = rotated.double().sum(dim=1, keepdim=True) * torch.tensor([127, -128]).repeat(8)
+    assert relative_errors(result, exact).max() < 0.01  # a sum that wraps costs over 0.1
 
 
 @pytest.mark.usefixtures("_every_tile")
