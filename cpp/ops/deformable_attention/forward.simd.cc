@@ -1,8 +1,9 @@
 // output[b, q, h, :] = Σ over points and corners of share * value[b, pixel, h, :]
 //
-// The work is a gather, bound by the cache that holds one head's values. So all threads stay on the same few heads:
-// a wave of heads is packed, sampled, and then replaced by the next. A corner that does not count reads a row of
-// zeros with a share of zero, so neither its weight nor any value can leak.
+// The work is a gather, bound by the cache that holds one head's values. With heads enough, a thread packs and samples
+// whole ones, and never waits for another core's cache. Otherwise all threads stay on the same few heads: a wave is
+// packed, sampled, and then replaced by the next. A corner that does not count reads a row of zeros with a share of
+// zero, so neither its weight nor any value can leak.
 //
 // Memory: locations, weights and output move once. Scratch: at most one packed copy of the values.
 #include <algorithm>
@@ -108,16 +109,31 @@ class Worker {
   Buffer<float> zero_row_;
 };
 
-}  // namespace
+double packing_cycles(const ValuePacking& packing, int64_t heads) {
+  return static_cast<double>(heads * packing.bytes_per_head()) / 4;
+}
 
-void deformable_attention(const DeformableArgs& args, Threads& threads) {
+double sampling_cycles(const DeformableInputs& in, int64_t heads) {
+  return static_cast<double>(heads * in.queries() * in.points()) * (8 + static_cast<double>(in.channels()) / 2);
+}
+
+void sample_whole_heads(const DeformableArgs& args, const ValuePacking& packing, Threads& threads) {
   const DeformableInputs& in = args.in;
-  if (!args.output.present() || args.output.size() == 0) return;
-  if (in.points() == 0 || in.pixels() == 0) {
-    args.output.fill_with_zeros();
-    return;
-  }
-  const ValuePacking packing(in);
+  const int64_t all_heads = in.batch() * in.heads();
+  threads.run(all_heads, sampling_cycles(in, all_heads) + packing_cycles(packing, all_heads), [&](Tasks& tasks) {
+    Worker worker(args);
+    const Buffer<std::byte> copy(packing.bytes_per_head());
+    for (int64_t task = 0; tasks.take(task);) {
+      const int64_t batch = task / in.heads();
+      const int64_t head = task % in.heads();
+      packing.pack(batch, head, 0, in.pixels(), copy.get());
+      worker.run(batch, head, packing.table(batch, head, copy.get()), 0, in.queries());
+    }
+  });
+}
+
+void sample_in_waves(const DeformableArgs& args, const ValuePacking& packing, Threads& threads) {
+  const DeformableInputs& in = args.in;
   const int64_t head_bytes = packing.bytes_per_head();
   const int64_t all_heads = in.batch() * in.heads();
   const int64_t enough_tasks = kTasksPerThread * threads.limit();
@@ -129,18 +145,16 @@ void deformable_attention(const DeformableArgs& args, Threads& threads) {
   const int64_t wave = std::min(all_heads, std::max(fitting, ceil_div(enough_tasks, runs)));
   const Buffer<std::byte> copies(wave, head_bytes);
   const int64_t strips = ceil_div(head_bytes, kPackedBytesPerTask);
-  const double head_cycles =
-      static_cast<double>(in.queries() * in.points()) * (8 + static_cast<double>(in.channels()) / 2);
 
   for (int64_t first = 0; first < all_heads; first += wave) {
     const int64_t heads = std::min(wave, all_heads - first);
-    threads.for_each(heads * strips, static_cast<double>(heads * head_bytes) / 4, [&](int64_t task) {
+    threads.for_each(heads * strips, packing_cycles(packing, heads), [&](int64_t task) {
       const int64_t index = first + task / strips;
       const int64_t begin = in.pixels() * (task % strips) / strips;
       const int64_t end = in.pixels() * (task % strips + 1) / strips;
       packing.pack(index / in.heads(), index % in.heads(), begin, end - begin, &copies[task / strips * head_bytes]);
     });
-    threads.run(heads * runs, static_cast<double>(heads) * head_cycles, [&](Tasks& tasks) {
+    threads.run(heads * runs, sampling_cycles(in, heads), [&](Tasks& tasks) {
       Worker worker(args);
       for (int64_t task = 0; tasks.take(task);) {
         const int64_t batch = (first + task / runs) / in.heads();
@@ -151,6 +165,20 @@ void deformable_attention(const DeformableArgs& args, Threads& threads) {
       }
     });
   }
+}
+
+}  // namespace
+
+void deformable_attention(const DeformableArgs& args, Threads& threads) {
+  const DeformableInputs& in = args.in;
+  if (!args.output.present() || args.output.size() == 0) return;
+  if (in.points() == 0 || in.pixels() == 0) {
+    args.output.fill_with_zeros();
+    return;
+  }
+  const ValuePacking packing(in);
+  const bool has_heads_enough = in.batch() * in.heads() >= kTasksPerThread * threads.limit();
+  (packing.bytes_per_head() > 0 && has_heads_enough ? sample_whole_heads : sample_in_waves)(args, packing, threads);
 }
 
 }  // namespace ortops::ORTOPS_ISA
