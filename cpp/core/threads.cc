@@ -16,9 +16,7 @@ constexpr double kCyclesPerThread = 12000;
 // Small tasks are claimed in runs of about this cost, as long as enough runs remain to even out the threads.
 constexpr double kCyclesPerRun = 50000;
 constexpr int64_t kRunsPerThread = 4;
-// A job below this cost per thread has its data in the cores' own caches. If each thread starts on a share of its own,
-// it finds there what it touched last time. A larger job is one share, so that its tasks run in their order.
-constexpr double kCyclesInCache = 1e6;
+// Each thread starts on a share of its own, and so finds in its own caches what it touched in the last call or node.
 constexpr int64_t kMostShares = 8;
 
 int64_t threads_for(double cycles, int64_t most) {
@@ -93,7 +91,7 @@ void Threads::run_erased(int64_t tasks, double cycles, const void* worker, void 
   const int64_t slots = std::min(useful, limit());
   const double runs = slots == 1 ? 1 : std::max(cycles / kCyclesPerRun, static_cast<double>(kRunsPerThread * slots));
   std::array<Share, kMostShares> storage;
-  const int64_t shares = cycles < kCyclesInCache * static_cast<double>(slots) ? std::min(slots, kMostShares) : 1;
+  const int64_t shares = std::min(slots, kMostShares);
   for (int64_t share = 0; share < shares; ++share) {
     storage[share].unclaimed.store(tasks * share / shares, std::memory_order_relaxed);
     storage[share].end = tasks * (share + 1) / shares;
