@@ -21,6 +21,12 @@ class Turnout {
     return std::min(cores_, useful == expected() ? useful + 1 : useful);
   }
 
+  // ONNX Runtime cuts a loop's slots into a run for each thread, eight at most. So threads start this far apart.
+  [[nodiscard]] int64_t spacing(int64_t offered) const {
+    constexpr int64_t kMostRuns = 8;
+    return std::max<int64_t>(1, offered / std::min(expected(), kMostRuns));
+  }
+
   [[nodiscard]] bool learns_from(int64_t offered) const { return offered > most_; }
 
   void record(int64_t offered, int64_t came) {
@@ -38,6 +44,18 @@ class Turnout {
   int64_t cores_;
   std::atomic<int64_t> most_ = kFewest;
   std::atomic<int64_t> shortages_ = 0;
+};
+
+// Numbers the slots by their run, so that each thread starts on another share of the tasks.
+struct Runs {
+  static void slot(void* self, size_t index) {
+    const Runs& runs = *static_cast<Runs*>(self);
+    runs.inner(runs.context, index / runs.spacing);
+  }
+
+  void (*inner)(void*, size_t);
+  void* context;
+  int64_t spacing;
 };
 
 // Counts the slots that begin before any has ended. Each of those has a thread of its own.

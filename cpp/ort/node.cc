@@ -77,12 +77,13 @@ class SessionHost final : public Host {
   // Slots beyond the pool's size find no task left and return at once.
   void spread(int64_t slots, void (*slot)(void*, size_t), void* context) override {
     const int64_t offered = turnout_.to_offer(slots);
+    Runs runs{slot, context, turnout_.spacing(offered)};
     if (turnout_.learns_from(offered)) {
-      Headcount count(slot, context);
+      Headcount count(Runs::slot, &runs);
       check(api_, api_.KernelContext_ParallelFor(context_, Headcount::slot, offered, 0, &count));
       turnout_.record(offered, count.came());
     } else {
-      check(api_, api_.KernelContext_ParallelFor(context_, slot, offered, 0, context));
+      check(api_, api_.KernelContext_ParallelFor(context_, Runs::slot, offered, 0, &runs));
     }
   }
 

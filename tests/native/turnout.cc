@@ -1,6 +1,7 @@
 #include "core/turnout.h"
 
 #include <latch>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -44,6 +45,11 @@ void test_turnout(Draw& /*draw*/) {
   expect_threads("after small jobs", kCores, turnout.expected());
   expect_threads("a small pool", 4, settle(4));
   expect_threads("slots for a large job", kCores, turnout.to_offer(1000));
+  std::set<size_t> shares;
+  Runs runs{[](void* seen, size_t share) { static_cast<std::set<size_t>*>(seen)->insert(share % 4); }, &shares,
+            turnout.spacing(kCores)};
+  for (const size_t first_slot : {0, 4, 8, 12}) Runs::slot(&runs, first_slot);
+  expect_threads("starting on shares of their own", 4, std::ssize(shares));
   expect_threads("a pool that is busy with other runs", 4, settle(1));
   expect_threads("threads that came late before", 9, settle(9));
   expect_threads("a thread for each core", kCores, settle(kCores));
