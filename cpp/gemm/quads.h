@@ -60,7 +60,7 @@ class QuadEncoder {
     const Vec twice_reach = sum_quads(hn::Abs(x[0]), hn::Abs(x[1]), hn::Abs(x[2]), hn::Abs(x[3])) +
                             hn::Abs(sum_quads(x[0], x[1], x[2], x[3]));
     // Upwards, unless the reach is all but whole.
-    const Vec steps = hn::Max(hn::Round(hn::MulAdd(twice_reach, splat(0.5F), splat(0.48F))), splat(1));
+    const Vec steps = hn::Max(hn::Round(hn::MulAdd(twice_reach, splat(0.5F), splat(0.5F - QuadRow::kSlack))), splat(1));
     const Vec per_step = splat(QuadRow::kReach) / steps;
     static constexpr std::array kOwnQuads{own_quads(0), own_quads(1), own_quads(2), own_quads(3)};
     HWY_UNROLL(4)

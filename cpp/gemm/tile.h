@@ -47,8 +47,11 @@ inline constexpr int64_t kSegmentBytes = kSegmentLines * kWordBytes;
 
 // See quads.h.
 struct alignas(kCacheLine) QuadRow {
-  // What the larger side of a quad adds up to. Rounding adds at most 2, and four equal values lose nothing.
+  // What the larger side of a quad adds up to. Four equal values lose nothing.
   static constexpr float kReach = 124;
+  // A step may be this much too fine, so that float rounding never coarsens one that fits exactly.
+  static constexpr float kSlack = 0.02F;
+  static_assert(kReach * (1 + kSlack) + 4 * 0.5F < 129, "four rounded bytes must add up to at most 128");
 
   int8_t bytes[kSegmentBytes];
   int32_t steps[kSegmentLines / 2];  // two of 16 bits for each pair of lines

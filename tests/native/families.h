@@ -25,5 +25,6 @@ void test_embedding(Draw& draw);
 // Not operators: affinity and quotas on made-up systems, and the size of made-up pools.
 void test_usable_cores(Draw& draw);
 void test_turnout(Draw& draw);
+void test_spares(Draw& draw);
 
 }  // namespace ortops::tests

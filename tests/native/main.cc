@@ -39,6 +39,7 @@ constexpr Family kFamilies[] = {
     {"embedding", test_embedding, 20, 200, 100'000},
     {"usable_cores", test_usable_cores, 1, 1, 0},
     {"turnout", test_turnout, 1, 1, 0},
+    {"spares", test_spares, 10, 10, 0},
 };
 // In full mode, some cases get a larger budget.
 constexpr int64_t kEveryLargeCase = 10;

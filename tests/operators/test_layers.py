@@ -121,14 +121,30 @@ def test_tiles_that_round_alike_agree_in_int8_and_quads_are_more_exact(generator
         assert relative_errors(result, exact).mean() < relative_errors(plain[0], exact).mean()
 
 
+def sums_of_extreme_weights(rotated):
+    """Of rows in their rotated form, with columns of 127 and of -128 in turn."""
+    weight = torch.tensor([127, -128], dtype=torch.int8).repeat(1, 16, 8)[..., None].repeat(1, 1, 1, 4)
+    return linear(rotated @ torch.from_numpy(_ROTATION).T, {"weight": weight, "scale": torch.ones(16)})
+
+
 @pytest.mark.usefixtures("_every_tile")
 def test_no_sum_saturates_on_rows_and_weights_of_one_sign(generator):
-    """Both are drawn in rotated form, with the weights at their limits and the rows anywhere between two steps."""
     rotated = torch.rand(2000, 64, generator=generator) * torch.tensor([1.0, -1.0]).repeat(1000)[:, None]
-    weights = {"weight": torch.tensor([127, -128], dtype=torch.int8).repeat(1, 16, 8)[..., None].repeat(1, 1, 1, 4)}
-    result = linear(rotated @ torch.from_numpy(_ROTATION).T, {**weights, "scale": torch.ones(16)})
+    result = sums_of_extreme_weights(rotated)
     exact = rotated.double().sum(dim=1, keepdim=True) * torch.tensor([127, -128]).repeat(8)
     assert relative_errors(result, exact).max() < 0.01  # a sum that wraps costs over 0.1
+
+
+@pytest.mark.parametrize("tiles", sorted({"avx2", "avx512"} & set(_native.tile_sets())))
+def test_no_quad_saturates_at_the_end_of_its_finest_step(generator, monkeypatch, tiles):
+    monkeypatch.delenv("ORTOPS_ISA", raising=False)
+    monkeypatch.setenv("ORTOPS_MATMUL", tiles)
+    quads = torch.rand(2000, 8, 2, 2, 2, generator=generator)  # axes 2 and 4 lie within a quad
+    quads *= (1.015 + 0.005 * torch.rand(2000, 8, 1, 2, 1, generator=generator)) / quads.sum((2, 4), keepdim=True)
+    quads[:, 0, :, 0] = torch.tensor([[127.0, 0], [0, 0]])
+    quads[1::2] *= -1
+    rotated = quads.flatten(1)
+    assert (sums_of_extreme_weights(rotated)[:, 0] / 127 - rotated.sum(1)).abs().max() < 1  # a wrap costs 4
 
 
 @pytest.mark.usefixtures("_every_tile")
