@@ -1,7 +1,9 @@
-// The scratch that a thread keeps for its next job.
+// Small blocks that a thread has released, for its next job. A job needs about ten, and malloc is slow above a
+// kilobyte.
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cstdlib>
 #include <utility>
@@ -10,49 +12,52 @@
 
 namespace ortops {
 
-// Small blocks that a thread has released, by the power of two that their size is rounded up to. A small job needs
-// about ten, and malloc is slow above a kilobyte. A thread keeps less than 1 MiB.
-class Spares {
+// It keeps less than 1 MiB. Threads may share it: one that finds it in use goes to the heap.
+class alignas(kCacheLine) Spares {
  public:
   static constexpr int64_t kLargest = int64_t{1} << 17;
 
+  // With a cache line beyond `bytes`.
   void* take(int64_t bytes) {
-    Shelf& shelf = shelves_[power_for(bytes)];
-    return shelf.count > 0 ? shelf.blocks[--shelf.count] : std::malloc((size_t{1} << power_for(bytes)) + kCacheLine);
+    void* block = nullptr;
+    if (enter()) {
+      if (Shelf& shelf = shelves_[power_for(bytes)]; shelf.count > 0) block = shelf.blocks[--shelf.count];
+      leave();
+    }
+    return block != nullptr ? block : std::malloc((size_t{1} << power_for(bytes)) + kCacheLine);
   }
 
   void keep(void* block, int64_t bytes) {
-    Shelf& shelf = shelves_[power_for(bytes)];
-    if (is_closed_ || shelf.count == shelf.blocks.size()) {
-      std::free(block);
-      return;
+    if (enter()) {
+      if (Shelf& shelf = shelves_[power_for(bytes)]; shelf.count < shelf.blocks.size())
+        shelf.blocks[shelf.count++] = std::exchange(block, nullptr);
+      leave();
     }
-    if (!std::exchange(will_close_, true)) thread_local Closer closer{*this};
-    shelf.blocks[shelf.count++] = block;
+    if (block != nullptr) std::free(block);
+  }
+
+  // No destructor, because a host may run a session after that: from `atexit`, say.
+  void close() {
+    if (!enter()) return;
+    for (Shelf& shelf : shelves_) {
+      while (shelf.count > 0) std::free(shelf.blocks[--shelf.count]);
+    }
   }
 
  private:
+  // For the sizes that round up to one power of two.
   struct Shelf {
     size_t count = 0;
     std::array<void*, 3> blocks{};
   };
 
-  // The spares have no destructor, because a host may run a session after that: from `atexit`, say.
-  struct Closer {
-    Spares& spares;
-    ~Closer() {
-      spares.is_closed_ = true;
-      for (Shelf& shelf : spares.shelves_) {
-        while (shelf.count > 0) std::free(shelf.blocks[--shelf.count]);
-      }
-    }
-  };
-
   static size_t power_for(int64_t bytes) { return bytes == 0 ? 0 : std::bit_width(static_cast<uint64_t>(bytes - 1)); }
 
+  bool enter() { return !is_in_use_.exchange(true, std::memory_order_acquire); }
+  void leave() { is_in_use_.store(false, std::memory_order_release); }
+
+  std::atomic<bool> is_in_use_ = false;
   std::array<Shelf, std::bit_width(uint64_t{kLargest})> shelves_;
-  bool will_close_ = false;
-  bool is_closed_ = false;
 };
 
 }  // namespace ortops

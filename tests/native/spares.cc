@@ -1,4 +1,4 @@
-// AddressSanitizer sees a block that is too short, freed already or never freed.
+// The sanitizers see a block that is too short, freed already, never freed or given to two threads.
 #include "core/spares.h"
 
 #include <cstring>
@@ -8,33 +8,26 @@
 #include "families.h"
 
 namespace ortops::tests {
-namespace {
-
-thread_local Spares spares;
-
-void* filled(int64_t bytes) { return std::memset(spares.take(bytes), 1, bytes + kCacheLine); }
-
-// As a session that runs after the thread's other destructors.
-struct LateJob {
-  int64_t bytes;
-  ~LateJob() { spares.keep(filled(bytes), bytes); }
-};
-
-}  // namespace
 
 void test_spares(Draw& draw) {
   const int64_t bytes = draw.between(0, Spares::kLargest >> draw.between(0, 16));
-  void* from_elsewhere = filled(bytes);
-  bool is_reused = false;
-  std::thread([&] {
-    thread_local const LateJob late{bytes};
-    spares.keep(from_elsewhere, bytes);
+  Spares spares;
+  const auto job = [&] {
+    const auto most = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
     std::array<void*, 5> blocks{};
-    for (void*& block : blocks) block = filled(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes))));
-    is_reused = blocks[0] == from_elsewhere;
-    for (void* block : blocks) spares.keep(block, bytes);
-  }).join();
-  if (!is_reused) throw std::runtime_error("a spare block was not used again");
+    for (void*& block : blocks) block = std::memset(spares.take(most), 1, most + kCacheLine);
+    for (void* block : blocks) spares.keep(block, most);
+  };
+  void* first = spares.take(bytes);
+  spares.keep(first, bytes);
+  void* second = spares.take(bytes);
+  spares.keep(second, bytes);
+  std::thread other(job);
+  job();
+  other.join();
+  spares.close();
+  job();
+  if (first != second) throw std::runtime_error("a spare block was not used again");
 }
 
 }  // namespace ortops::tests
