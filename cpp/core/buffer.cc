@@ -18,7 +18,7 @@ const struct Closer {
   ~Closer() {
     for (Spares& spares : all_spares) spares.close();
   }
-} kCloser;
+} closer;
 
 Spares& own_spares() {
   static std::atomic<size_t> threads = 0;
