@@ -168,3 +168,10 @@ def test_a_mutant_is_refused_clearly_or_keeps_its_results(name, seeds, deadline)
     assert outcomes["refused"] + outcomes["broken"]
     # Our own node has little left to take in.
     assert outcomes["fused"] or name == "our node"
+
+
+def test_a_shape_of_floats_is_not_taken_for_sizes():
+    model = onnx.load_from_string(_original("encoder"))
+    (target,) = (tensor for tensor in model.graph.initializer if tensor.name == "split")
+    target.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(target).astype(np.float32), "split"))
+    assert _outcome(model, {}) in ("refused", "broken")

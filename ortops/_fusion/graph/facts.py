@@ -89,7 +89,8 @@ class Facts(Knowledge):
         except (shape_rules.UnknownShapeError, IndexError, OverflowError, ValueError):
             # A branch that is never taken may hold nodes that do not fit their inputs.
             return [Fact(dtype)]
-        if not all(is_plausible(size) for shape in shapes for size in shape):
+        # Floats come from a malformed node, such as a Reshape to a shape of that type.
+        if any(isinstance(size, float) or not is_plausible(size) for shape in shapes for size in shape):
             return [Fact(dtype)]
         size = static(shapes[0]) if len(shapes) == 1 else None
         content = folding.fold(self, node, size, dtype) if dtype and is_followed(size, dtype) else None
