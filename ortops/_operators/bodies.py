@@ -70,6 +70,8 @@ def attach_bodies(model: ir.Model) -> None:
         del model.functions[identifier]
     by_name: dict[str, list[ir.Node]] = defaultdict(list)
     for node in our_nodes(model):
+        if _revision_of(node) < 1:
+            raise ValueError(f"node {node.name or ''!r}: revision: expected 1 or more, got {_revision_of(node)}")
         by_name[node.op_type].append(node)
     if not by_name:
         return

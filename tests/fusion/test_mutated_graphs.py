@@ -129,7 +129,8 @@ def _run_as_it_is(model):
     except Exception:
         return None
     # ONNX does not say what `GridSample` gives at a location that is not finite, or which integer that becomes.
-    return (feeds, results[:count]) if all(np.isfinite(probed).all() for probed in results[count:]) else None
+    numbers = (probed for probed in results[count:] if probed.dtype != object)
+    return (feeds, results[:count]) if all(np.isfinite(probed).all() for probed in numbers) else None
 
 
 def _outcome(model, options):

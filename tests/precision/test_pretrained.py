@@ -85,7 +85,9 @@ def test_verify_passes_int8_and_fails_any_one_layer_with_doubled_scales(file_of,
     original, fused = file_of("minilm"), file_of("minilm", "int8")
     assert main(["verify", str(original), str(fused)]) == 0
     model = onnx.load(fused)
-    scales = [tensor for tensor in model.graph.initializer if tensor.name.endswith(".scale")]
+    scales = [
+        tensor for tensor in model.graph.initializer if tensor.name.endswith(".scale") and "neutral" not in tensor.name
+    ]
     assert len(scales) == 6 * 6 + 2
     for tensor in scales:
         right = tensor.raw_data

@@ -63,7 +63,9 @@ def _plans(editor: Editor) -> Iterator[Plan]:
     tried = set()
     for node, attention in attentions.items():
         roles = frozenset((BATCH, KEY) if attention.layouts["key"].batch else (KEY,))
-        for mask in masks.guesses(hiding_terms(masks, attention) or [], roles):
+        with blaming(node):
+            guesses = list(masks.guesses(hiding_terms(masks, attention) or [], roles))
+        for mask in guesses:
             key = frozenset(mask.known.items())
             if key in tried or mask.value not in varying:
                 continue
