@@ -30,7 +30,7 @@ void unrotate(const double* rotated, int64_t count, double* row) {
 }
 
 // Now and then all of one sign and as large as can be, where a 16-bit sum would saturate.
-std::vector<double> draw_bytes(Draw& draw, int64_t count, bool may_be_flat = true) {
+std::vector<double> draw_bytes(Draw& draw, int64_t count, bool may_be_flat) {
   std::vector<double> bytes(count, draw.one_in(2) ? 127 : -127);
   if (may_be_flat && draw.one_in(8)) return bytes;
   for (double& byte : bytes) byte = static_cast<double>(draw.between(-127, 127));

@@ -16,6 +16,7 @@ from tests.support.nodes import node_model, open_session, run_node, run_session
 PRECISIONS = ("float32", "bfloat16", "int8")
 DEPTH, HIDDEN = 400, 850
 BLOCK = {"depth": DEPTH, "hidden": HIDDEN, "width": DEPTH}
+QUAD_TILES = [name for name in _native.tile_sets() if name in ("avx2", "avx512")]
 
 
 @pytest.fixture(params=_native.tile_sets())
@@ -111,7 +112,7 @@ def test_tiles_that_round_alike_agree_in_int8_and_quads_are_more_exact(generator
     for name in _native.tile_sets():
         monkeypatch.setenv("ORTOPS_MATMUL", name)
         results[name] = linear(rows, stored(weight, "int8"))
-    quads = [results.pop(name) for name in ("avx2", "avx512") if name in results]
+    quads = [results.pop(name) for name in QUAD_TILES]
     plain = list(results.values())
     for alike in (plain, quads):
         for result in alike:
@@ -135,10 +136,9 @@ def test_no_sum_saturates_on_rows_and_weights_of_one_sign(generator):
     assert relative_errors(result, exact).max() < 0.01  # a sum that wraps costs over 0.1
 
 
-@pytest.mark.parametrize("tiles", sorted({"avx2", "avx512"} & set(_native.tile_sets())))
-def test_no_quad_saturates_at_the_end_of_its_finest_step(generator, monkeypatch, tiles):
-    monkeypatch.delenv("ORTOPS_ISA", raising=False)
-    monkeypatch.setenv("ORTOPS_MATMUL", tiles)
+@pytest.mark.usefixtures("_every_tile")
+@pytest.mark.parametrize("_every_tile", QUAD_TILES, indirect=True)
+def test_no_quad_saturates_at_the_end_of_its_finest_step(generator):
     quads = torch.rand(2000, 8, 2, 2, 2, generator=generator)  # axes 2 and 4 lie within a quad
     quads *= (1.015 + 0.005 * torch.rand(2000, 8, 1, 2, 1, generator=generator)) / quads.sum((2, 4), keepdim=True)
     quads[:, 0, :, 0] = torch.tensor([[127.0, 0], [0, 0]])
